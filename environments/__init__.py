@@ -1,0 +1,1 @@
+"""The tasks that ship with Distaff. Each module is an environment; its data and graders lie beside it."""

@@ -1,0 +1,1 @@
+"""MemAgent's data, prompts and graders."""

@@ -1,0 +1,108 @@
+"""The command line of an environment's file."""
+
+import argparse
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
+from envlib.driver import Driver
+from envlib.env import BaseEnv
+from envlib.errors import DistaffError, command
+from envlib.offline import evaluate, process
+from envlib.serve import serve
+from envlib.settings import load_config, parse_value, validate
+
+# With no trainer, nothing else is on its way up: a missing server should be reported soon.
+OFFLINE_PATIENCE = 15
+
+COMMANDS = {
+    "serve": (serve, "feed the rollout API"),
+    "process": (process, "write scored groups to a JSONL file, with no API or trainer"),
+    "evaluate": (evaluate, "play the held-out tasks greedily, and print the metrics as JSON"),
+}
+
+
+def main(cls: type[BaseEnv]) -> None:
+    with command():
+        parser = _parser(cls)
+        args, rest = parser.parse_known_args()
+        flags = _flags(vars(args), rest, parser)
+        run = load_config(args.config, [] if args.seed is None else [f"seed={args.seed}"])
+        entry = _own_entry(cls, run, flags["env"].get("name"))
+        env = cls(*resolve(cls, run, entry | flags["env"], flags["openai"]))
+        patience = run.wait_timeout if args.command == "serve" else min(run.wait_timeout, OFFLINE_PATIENCE)
+        asyncio.run(COMMANDS[args.command][0](Driver(env, run.seed, patience)))
+
+
+def resolve(
+    cls: type[BaseEnv], run: RunConfig, env: Mapping[str, Any], openai: Mapping[str, Any]
+) -> tuple[BaseEnvConfig, list[APIServerConfig]]:
+    """An environment's settings: `config_init`'s, then what the run implies, then those given."""
+    config, servers = cls.config_init()
+    implied = {"rollout_server_url": run.api_url} if run.api.port else {}
+    implied |= {"tokenizer_name": run.model} if run.model else {}
+    values = _given(config) | implied | {key: value for key, value in env.items() if key != "type"}
+    server = _given(servers[0]) if servers else {}
+    server |= {"base_url": f"{run.inference_url}/v1"} if run.inference.port else {}
+    server |= run.openai | dict(openai)
+    return validate(type(config), values, "env."), [
+        validate(APIServerConfig, server, "openai."),
+        *servers[1:],
+    ]
+
+
+def _given(config: BaseModel) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in config.model_fields_set}
+
+
+def _own_entry(cls: type[BaseEnv], run: RunConfig, name: str | None) -> dict[str, Any]:
+    """This environment's entry in a config that may list several."""
+    if len(run.env) <= 1:
+        return run.env[0] if run.env else {}
+    wanted = name or cls.name or cls.__name__.lower()
+    names = [entry.get("name") or Path(str(entry.get("type"))).stem for entry in run.env]
+    if wanted not in names:
+        raise DistaffError(
+            f"the config has several environments. Pick one with --env.name: {', '.join(names)}"
+        )
+    return run.env[names.index(wanted)]
+
+
+def _parser(cls: type[BaseEnv]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=cls.__doc__, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    sections: dict[str, type[BaseModel]] = {"env": type(cls.config_init()[0]), "openai": APIServerConfig}
+    for name, (_, summary) in COMMANDS.items():
+        sub = commands.add_parser(
+            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
+        )
+        sub.add_argument("--config", metavar="FILE", help="A YAML file, or a shipped recipe's name.")
+        sub.add_argument("--seed", metavar="N", help=RunConfig.model_fields["seed"].description)
+        for section, model in sections.items():
+            for key, field in model.model_fields.items():
+                default = "" if field.default is None or field.is_required() else f" [{field.default}]"
+                text = f"{field.description or ''}{default}".replace("%", "%%")
+                sub.add_argument(f"--{section}.{key}", metavar="V", default=argparse.SUPPRESS, help=text)
+    return parser
+
+
+def _flags(
+    known: dict[str, Any], rest: list[str], parser: argparse.ArgumentParser
+) -> dict[str, dict[str, Any]]:
+    """The dotted flags by section. Unknown keys are among them, so that validation names the nearest."""
+    given = {key: value for key, value in known.items() if "." in key}
+    if rest and not rest[0].startswith(("--env.", "--openai.")):
+        parser.error(
+            f"unknown argument {rest[0]}. Settings are given as --env.KEY VALUE or --openai.KEY VALUE"
+        )
+    if rest:
+        given[rest[0].removeprefix("--").partition("=")[0]] = ""
+    flags: dict[str, dict[str, Any]] = {"env": {}, "openai": {}}
+    for dotted, text in given.items():
+        section, _, key = dotted.partition(".")
+        flags[section][key] = parse_value(text)
+    return flags

@@ -1,0 +1,191 @@
+"""Every config key, defined once. The descriptions feed `--help` and `docs/config.md`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from envlib.errors import DistaffError
+
+API_PORT = 8000
+INFERENCE_PORT = 9001
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Algorithm = Literal["grpo", "rloo"]
+Aggregation = Literal["token", "episode"]
+Estimator = Literal["k1", "k2", "k3"]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def loopback_url(port: int) -> str:
+    return f"http://127.0.0.1:{port}"
+
+
+class Section(BaseModel):
+    """A part of the config. Unknown keys are refused, since a misspelt one would silently do nothing."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class BaseEnvConfig(Section):
+    """The settings that every environment has. Subclass it to add your own."""
+
+    name: str | None = Field(
+        None, pattern=r"^[\w.-]+$", description="Name in metrics and logs. Default: the class's `name`."
+    )
+    data: str | None = Field(
+        None, description="A file, a folder, or a Hugging Face dataset as `owner/name[:config[:split]]`."
+    )
+    group_size: int = Field(8, ge=2, description="Episodes sampled for each task.")
+    temperature: float = Field(0.7, ge=0.01, description="Sampling temperature. Evaluation is greedy.")
+    max_tokens: int = Field(256, ge=1, description="Length of a reply, where a call does not give its own.")
+    eval_tasks: int = Field(100, ge=0, description="Most held-out tasks in an evaluation.")
+    weight: float = Field(1.0, gt=0, description="Share of the tasks when several environments mix.")
+    ensure_scores_are_not_same: bool = Field(
+        True, description="Leave groups whose rewards are all equal out of training. They are counted."
+    )
+    max_episodes: int = Field(64, ge=1, description="Episodes in progress at once.")
+    worker_timeout: float = Field(3600, gt=0, description="Seconds before an episode counts as an error.")
+    tokenizer_name: str | None = Field(None, description="Tokenizer to use. Default: the model's.")
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Passed to the chat template, such as `{enable_thinking: false}`."
+    )
+    rollout_server_url: str = Field(loopback_url(API_PORT), description="The rollout API, for `serve`.")
+    total_steps: int = Field(4, ge=1, description="Groups that `process` writes.")
+    data_path_to_save_groups: str | None = Field(
+        None, description="JSONL file that `process` writes. Default: `runs/<name>.jsonl`."
+    )
+
+
+class APIServerConfig(Section):
+    """The OpenAI-compatible server that an environment samples from."""
+
+    base_url: str = Field(f"{loopback_url(INFERENCE_PORT)}/v1", description="The server's address.")
+    model_name: str | None = Field(None, description="Model to ask for. Default: the first that it lists.")
+    api_key: SecretStr | None = Field(None, description="Sent as a bearer token. Never saved or logged.")
+    timeout: float = Field(1200, gt=0, description="Seconds to wait for one reply.")
+
+
+class TrainerConfig(Section):
+    steps: int = Field(100, ge=1, description="Steps in the run. Each takes a batch and publishes weights.")
+    groups_per_step: int = Field(8, ge=1, description="Groups in a batch.")
+    max_tasks_per_step: int | None = Field(
+        None,
+        ge=1,
+        description="Tasks that a step may try to fill its batch. It then trains on what it found, and "
+        "the run ends if that is nothing. Default: 16 times `groups_per_step`.",
+    )
+    algorithm: Annotated[Algorithm, AnyCase] = Field("grpo", description="The advantage: `grpo` or `rloo`.")
+    aggregation: Annotated[Aggregation, AnyCase] = Field(
+        "token", description="What weighs the same in the loss: every `token`, or every `episode`."
+    )
+    updates_per_step: int = Field(
+        1, ge=1, description="Optimiser updates that a batch is split into. Clipping acts from the second."
+    )
+    clip_low: float = Field(0.2, ge=0, le=1, description="The ratio is clipped at 1 minus this.")
+    clip_high: float = Field(0.2, ge=0, description="The ratio is clipped at 1 plus this.")
+    kl_coef: float = Field(0.0, ge=0, description="Weight of the KL to the starting model. 0 loads no copy.")
+    kl_estimator: Annotated[Estimator, AnyCase] = Field("k3", description="`k1`, `k2` or `k3`.")
+    learning_rate: float = Field(1e-6, ge=0, description="AdamW's learning rate.")
+    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="AdamW's betas.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's decay, on matrices only.")
+    max_grad_norm: float = Field(1.0, gt=0, description="The gradient is scaled down to this norm.")
+    micro_batch_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens in one pass, shared ones counted once. A longer row gets a pass to itself. "
+        "Default: 2,048 on a CPU and 16,384 on a GPU.",
+    )
+    prefix_tree: bool = Field(True, description="`false` trains on padded rows: slower, and no different.")
+    device: Device = Field(
+        "auto", description="`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."
+    )
+    dtype: Dtype = Field(
+        "auto", description="Precision of the arithmetic; `auto` is `bfloat16` on a GPU. Weights stay fp32."
+    )
+    eval_every: int = Field(20, ge=1, description="Steps between evaluations, besides the first and last.")
+    checkpoint_every: int = Field(20, ge=1, description="Steps between checkpoints, besides the last.")
+    keep_checkpoints: int = Field(2, ge=1, description="Checkpoints kept on disk.")
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.max_tasks_per_step is not None and self.max_tasks_per_step < self.groups_per_step:
+            raise ValueError(f"max_tasks_per_step must be at least groups_per_step ({self.groups_per_step})")
+        if self.updates_per_step > self.groups_per_step:
+            raise ValueError(f"updates_per_step must be at most groups_per_step ({self.groups_per_step})")
+        return self
+
+
+class InferenceConfig(Section):
+    backend: Annotated[Literal["embedded"], AnyCase] = Field("embedded", description="The server to start.")
+    port: int | None = Field(
+        None, ge=1, le=65535, description=f"Default: a free one under `distaff run`, else {INFERENCE_PORT}."
+    )
+    device: Device = Field(
+        "auto", description="`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."
+    )
+    dtype: Dtype = Field("auto", description="`float32` or `bfloat16`. `auto` is `bfloat16` on a GPU.")
+    max_model_len: int | None = Field(None, ge=2, description="Most tokens in a prompt and its reply.")
+    max_sequences: int = Field(64, ge=1, description="Sequences decoded together.")
+    kv_cache_gib: float | None = Field(
+        None, gt=0, description="Memory for keys and values. Default: 2, or a fifth of the GPU."
+    )
+
+
+class ApiConfig(Section):
+    port: int | None = Field(
+        None, ge=1, le=65535, description=f"Default: a free one under `distaff run`, else {API_PORT}."
+    )
+
+
+class WandbConfig(Section):
+    project: str | None = Field(None, description="Set it to send the metrics to this wandb project too.")
+    name: str | None = Field(None, description="The wandb run's name. Default: the run directory's.")
+
+
+class RunConfig(Section):
+    """One file describes the whole run, and each process reads its own part."""
+
+    model: str | None = Field(None, description="A Hugging Face model's name, or a folder that holds one.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Fixes the order of tasks and every sampled token.")
+    max_staleness: int = Field(
+        0, ge=0, description="Weight versions that a token may lag behind the trainer. 0 is on-policy."
+    )
+    wait_timeout: float = Field(600, gt=0, description="Seconds to wait for another process to answer.")
+    env: list[dict[str, Any]] = Field(
+        [],
+        description="An environment's settings, or a list of them. `type` picks the class: a shipped name "
+        "such as `memagent`, a `.py` file or a module, with `:Class` after it if it holds several.",
+    )
+    trainer: TrainerConfig = TrainerConfig()
+    inference: InferenceConfig = InferenceConfig()
+    api: ApiConfig = ApiConfig()
+    wandb: WandbConfig = WandbConfig()
+    openai: dict[str, Any] = Field({}, description="The server, for an environment that is started by hand.")
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+    def required_model(self) -> str:
+        if not self.model:
+            raise DistaffError("the config names no model. Add `model: NAME`, or --set model=NAME")
+        return self.model
+
+    @property
+    def api_url(self) -> str:
+        return loopback_url(self.api.port or API_PORT)
+
+    @property
+    def inference_url(self) -> str:
+        return loopback_url(self.inference.port or INFERENCE_PORT)

@@ -1,0 +1,77 @@
+"""Drives an environment's hooks, so that each command gets a checked group or a set of metrics."""
+
+import logging
+from collections import deque
+from typing import Any
+
+from envlib.config import BaseEnvConfig
+from envlib.env import BaseEnv
+from envlib.errors import DistaffError, Unreachable
+from envlib.group import ScoredDataGroup
+from envlib.tickets import Ticket, current_ticket
+
+log = logging.getLogger("distaff")
+
+
+def env_name(cls: type[BaseEnv], config: BaseEnvConfig) -> str:
+    return config.name or cls.name or cls.__name__.lower()
+
+
+class Driver:
+    def __init__(self, env: BaseEnv, seed: int, patience: float) -> None:
+        self.env, self.patience = env, patience
+        self.name = env_name(type(env), env.config)
+        self._seed = f"{seed}/{self.name}"
+        self._backlog: deque[Any] = deque()
+        env.server.service.patience = patience
+
+    async def start(self, training: bool = True) -> None:
+        """The data comes first, so that a bad file is reported without a wait for any server."""
+        env = self.env
+        await env.setup()
+        if training and not env._overrides("get_next_item") and not len(env._tasks("train")):
+            raise DistaffError(f"{self.name} has no training tasks: `tasks('train')` gave none")
+        env._tasks("eval")
+        log.info("%s samples from %s at %s", self.name, env.server.model.name, env.server.service.url)
+        _ = env.tokenizer
+
+    async def group(self, number: int, version: int | None = None) -> ScoredDataGroup:
+        """The group of one ticket. If the task failed it has no rows, and its `errors` say why."""
+        current_ticket.set(Ticket(self._seed, number, version))
+        try:
+            group = await self._collect()
+        except Unreachable:
+            raise
+        except Exception as error:
+            group = ScoredDataGroup(errors=[self.env._describe(error, str(error))])
+        group.env, group.key = self.name, str(number)
+        group.metrics |= await self._logged()
+        return group
+
+    async def evaluation(self, version: int | None = None) -> dict[str, float]:
+        current_ticket.set(Ticket(self._seed, 0, version))
+        await self.env.evaluate()
+        found = dict(self.env.eval_metrics) | await self._logged()
+        self.env.eval_metrics = []
+        return {name.removeprefix("eval/"): value for name, value in found.items()}
+
+    async def _collect(self) -> ScoredDataGroup:
+        item = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
+        result, backlog = await self.env.collect_trajectories(item)
+        self._backlog += backlog
+        if result is None:
+            return ScoredDataGroup(errors=["Skipped: collect_trajectories returned None"])
+        # A group that was filled like a dict has not been through validation yet.
+        fields = dict(result)
+        given = result.model_fields_set if isinstance(result, ScoredDataGroup) else fields
+        if "temperature" not in given:
+            sampling = fields.get("generation_params") or {}
+            fields["temperature"] = sampling.get("temperature", self.env.config.temperature)
+        group = ScoredDataGroup.model_validate(fields)
+        group.check()
+        return group
+
+    async def _logged(self) -> dict[str, float]:
+        await self.env.wandb_log({})
+        logged, self.env._logged = self.env._logged, {}
+        return logged

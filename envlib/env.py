@@ -1,0 +1,174 @@
+"""`BaseEnv`: write `tasks` and `rollout`. The hooks beneath them have Atropos's names and meanings."""
+
+import asyncio
+import dataclasses
+import logging
+import math
+import numbers
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any, ClassVar, Literal, TypeVar
+
+from envlib.atropos import Item, ScoredDataItem, group_of_items
+from envlib.client import InferenceClient
+from envlib.config import APIServerConfig, BaseEnvConfig
+from envlib.episode import Episode
+from envlib.errors import DistaffError, Unreachable
+from envlib.group import ScoredDataGroup, mean_metrics
+from envlib.policy import Policy
+from envlib.pretrained import load_tokenizer
+from envlib.tickets import current_ticket, task_index
+
+log = logging.getLogger("distaff")
+
+Split = Literal["train", "eval"]
+T = TypeVar("T")
+
+
+class BaseEnv:
+    name: ClassVar[str | None] = None
+    """The name in metrics and logs. Without one, the class's own in lower case."""
+    env_config_cls: ClassVar[type[BaseEnvConfig]] = BaseEnvConfig
+
+    def __init__(
+        self,
+        config: BaseEnvConfig,
+        server_configs: APIServerConfig | Sequence[APIServerConfig] = (),
+        slurm: bool = False,
+        testing: bool = False,
+    ) -> None:
+        """`slurm` and `testing` are accepted for Atropos's subclasses, and do nothing."""
+        servers = [server_configs] if isinstance(server_configs, APIServerConfig) else list(server_configs)
+        if len(servers) > 1:
+            raise DistaffError(f"an environment samples from one server, but {len(servers)} are configured")
+        self.config = config
+        self.server = InferenceClient(servers[0] if servers else APIServerConfig(), config.temperature)
+        self.eval_metrics: list[tuple[str, float]] = []
+        self._logged: dict[str, float] = {}
+        self._splits: dict[Split, Sequence[Any]] = {}
+        self._causes_seen: set[str] = set()
+        self._slots = asyncio.Semaphore(config.max_episodes)
+
+    # What an author writes.
+
+    def tasks(self, split: Split) -> Sequence[Any]:
+        """The tasks of `train`, or the held-out ones of `eval`. A task is whatever `rollout` takes."""
+        return []
+
+    async def rollout(self, task: Any, policy: Policy) -> Episode:
+        """Play one episode with `policy`, and return `Episode(reward=...)`."""
+        raise DistaffError(f"{type(self).__name__} needs an `async def rollout(self, task, policy)`")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.config.tokenizer_name or self.server.model.source)
+
+    @classmethod
+    def cli(cls) -> None:
+        """The `serve`, `process` and `evaluate` commands."""
+        from envlib.cli import main
+
+        main(cls)
+
+    # The hooks beneath. The defaults build on `tasks` and `rollout`.
+
+    @classmethod
+    def config_init(cls) -> tuple[BaseEnvConfig, list[APIServerConfig]]:
+        """The settings that a config file and flags then override."""
+        return cls.env_config_cls.model_construct(), [APIServerConfig()]
+
+    async def setup(self) -> None:
+        """Runs once, before any task is asked for."""
+
+    async def get_next_item(self) -> Item:
+        tasks, ticket = self._tasks("train"), current_ticket.get()
+        return tasks[task_index(ticket.seed, ticket.number, len(tasks))]
+
+    async def collect_trajectory(self, item: Item) -> tuple[ScoredDataItem | None, list[Item]]:
+        """One scored row and a backlog of further items: an alternative to `rollout`."""
+        raise NotImplementedError
+
+    async def collect_trajectories(self, item: Item) -> tuple[Any, list[Item]]:
+        """A group (or `None`, to skip the item) and a backlog of further items."""
+        members = range(self.config.group_size)
+        if not self._overrides("collect_trajectory"):
+            episodes = await asyncio.gather(*(self._play(item, member, training=True) for member in members))
+            return ScoredDataGroup.from_episodes(episodes, self.config.temperature), []
+        results = await asyncio.gather(
+            *(self._attempt(lambda: self.collect_trajectory(item)) for _ in members)
+        )
+        pairs = [result for result in results if not isinstance(result, str)]
+        errors = [result for result in results if isinstance(result, str)]
+        errors += ["Skipped: collect_trajectory returned None" for row, _ in pairs if row is None]
+        group = group_of_items([row for row, _ in pairs if row is not None], errors)
+        return group, [later for _, backlog in pairs for later in backlog]
+
+    async def evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Play each held-out task once, greedily, and add the results to `eval_metrics`."""
+        tasks = self._tasks("eval")
+        count = min(len(tasks), self.config.eval_tasks)
+        episodes = await asyncio.gather(*(self._play(tasks[i], i, training=False) for i in range(count)))
+        rewards = [episode.reward for episode in episodes if episode.reward is not None]
+        if episodes and not rewards:
+            raise DistaffError(f"all {count} held-out tasks failed. The first: {episodes[0].error}")
+        if episodes:
+            means = mean_metrics(episode.metrics for episode in episodes if episode.error is None)
+            counts = {"reward": fmean(rewards), "tasks": len(rewards), "errors": count - len(rewards)}
+            self.eval_metrics += (means | counts).items()
+
+    async def wandb_log(self, wandb_metrics: dict[str, Any] | None = None) -> None:
+        """Called after each group and evaluation. Numbers passed up to here join the run's metrics."""
+        for name, value in (wandb_metrics or {}).items():
+            if isinstance(value, numbers.Real) and math.isfinite(value):
+                self._logged[name] = float(value)
+
+    # What the hooks share.
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(BaseEnv, hook)
+
+    def _tasks(self, split: Split) -> Sequence[Any]:
+        if split not in self._splits:
+            tasks = self.tasks(split)
+            self._splits[split] = tasks if hasattr(tasks, "__getitem__") else list(tasks)
+        return self._splits[split]
+
+    async def _play(self, task: Any, member: int, training: bool) -> Episode:
+        ticket = current_ticket.get()
+        seed = f"{ticket.seed}/{ticket.number}/{member}"
+        policy = Policy(
+            self.server, self.tokenizer, self.config, training=training, seed=seed, version=ticket.version
+        )
+
+        async def play() -> Episode:
+            episode = await self.rollout(task, policy)
+            if not isinstance(episode, Episode):
+                raise DistaffError(f"rollout must return Episode(reward=...), but returned {episode!r:.60}")
+            traces = policy.traces()
+            if episode.error is None and not traces:
+                raise DistaffError("rollout gave a reward without calling the policy")
+            return dataclasses.replace(episode, traces=traces)
+
+        result = await self._attempt(play)
+        return Episode(error=result) if isinstance(result, str) else result
+
+    async def _attempt(self, work: Callable[[], Awaitable[T]]) -> T | str:
+        """Run the author's code. If it fails, the result is the error's text, and never a reward."""
+        async with self._slots:
+            try:
+                async with asyncio.timeout(self.config.worker_timeout) as limit:
+                    return await work()
+            except Unreachable:
+                raise
+            except Exception as error:
+                late = f"not done after env.worker_timeout, {self.config.worker_timeout:g} s"
+                return self._describe(error, late if limit.expired() else str(error))
+
+    def _describe(self, error: Exception, detail: str) -> str:
+        cause = type(error).__name__
+        if cause not in self._causes_seen:
+            self._causes_seen.add(cause)
+            trace = None if isinstance(error, DistaffError | TimeoutError) else error
+            log.warning("an episode failed; the like will be counted. %s: %s", cause, detail, exc_info=trace)
+        return f"{cause}: {detail:.500}"

@@ -1,0 +1,82 @@
+"""What a rollout produces: model calls, the training sequences they form, and the episode's outcome."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+# Fillers at the tokens that the model did not sample. The first two are Atropos's.
+NO_LOSS = -100
+NO_LOGPROB = 1.0
+NO_VERSION = -1
+
+Message = dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One model call. The ids are what gets trained; the text is for graders and people."""
+
+    text: str
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    """The weight version that sampled each token."""
+    finish_reason: str
+    """`stop`, or `length` if the budget ran out."""
+
+    def __post_init__(self) -> None:
+        if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
+            raise ValueError(
+                f"a completion of {len(self.token_ids)} tokens came with {len(self.logprobs)} "
+                f"log-probabilities and {len(self.versions)} weight versions"
+            )
+
+
+@dataclass(kw_only=True)
+class Trace:
+    """One training sequence. The four lists of numbers have an entry for each token."""
+
+    tokens: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    """The token's id where the model sampled it, else -100."""
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+
+
+def merge_calls(calls: Iterable[tuple[list[Message], Completion]]) -> list[Trace]:
+    """A call whose prompt extends the last trace's tokens continues it. Any other begins a new one."""
+    traces: list[Trace] = []
+    for messages, call in calls:
+        if not traces or call.prompt_ids[: len(traces[-1].tokens)] != traces[-1].tokens:
+            traces.append(Trace())
+        trace = traces[-1]
+        given = call.prompt_ids[len(trace.tokens) :]
+        trace.tokens += given + call.token_ids
+        trace.mask += [NO_LOSS] * len(given) + call.token_ids
+        trace.logprobs += [NO_LOGPROB] * len(given) + call.logprobs
+        trace.versions += [NO_VERSION] * len(given) + call.versions
+        trace.messages = messages
+    return traces
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """One attempt at a task, with a reward or an error and never both.
+
+    `rollout` gives the reward and any metrics. The traces are added from the policy's own record.
+    """
+
+    reward: float | None = None
+    error: str | None = None
+    """`Cause: detail`. Errors are counted by cause, and take no part in training."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    traces: list[Trace] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if (self.reward is None) == (self.error is None):
+            raise ValueError("an episode has a reward or an error: give exactly one")
+        for name, value in [("reward", self.reward or 0.0), *self.metrics.items()]:
+            if not math.isfinite(value):
+                raise ValueError(f"an episode's {name} must be a finite number, but is {value}")

@@ -1,0 +1,144 @@
+"""`ScoredDataGroup`: the episodes of one task, as they go over the wire and onto disk."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from envlib.episode import NO_LOSS, Episode
+
+
+class ScoredDataGroup(BaseModel):
+    """A row is one training sequence, unpadded and unshifted. An episode is one or more rows.
+
+    It can also be filled like a dict, as Atropos's environments do.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+    tokens: list[list[int]] = []
+    masks: list[list[int]] = []
+    """Per token: its id where it is trained, else -100."""
+    scores: list[float] = []
+    """Per row: the reward of its episode."""
+    inference_logprobs: list[list[float]] | None = None
+    """Per token: the sampler's log-probability, and 1.0 where it is not trained."""
+    messages: list[Any] | None = None
+    """Per row: the chat, for people to read."""
+
+    episodes: list[int] | None = None
+    """Per row: which episode it belongs to. Without it, each row is an episode."""
+    versions: list[list[int]] | None = None
+    """Per token: the weight version that sampled it, and -1 where it is not trained."""
+    temperature: float = 1.0
+    metrics: dict[str, float] = {}
+    errors: list[str] = []
+    """One `Cause: detail` for each episode that failed. Those have no rows."""
+    env: str = ""
+    key: str = ""
+    """Unique within the environment. Posting a key again stores nothing new."""
+
+    # Atropos's other fields. They are carried, and `check` refuses those that would change the loss.
+    advantages: list[list[float]] | None = None
+    ref_logprobs: list[list[float]] | None = None
+    overrides: list[dict[str, Any] | None] | None = None
+    group_overrides: dict[str, Any] | None = None
+    generation_params: dict[str, Any] | None = None
+    images: Any = None
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in type(self).model_fields:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self, name, value)
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.__dict__.get(name)
+        return default if value is None else value
+
+    @classmethod
+    def from_episodes(cls, episodes: Sequence[Episode], temperature: float) -> Self:
+        scored = [(episode, episode.reward) for episode in episodes if episode.reward is not None]
+        rows = [(i, trace, reward) for i, (episode, reward) in enumerate(scored) for trace in episode.traces]
+        return cls(
+            tokens=[trace.tokens for _, trace, _ in rows],
+            masks=[trace.mask for _, trace, _ in rows],
+            scores=[float(reward) for _, _, reward in rows],
+            inference_logprobs=[trace.logprobs for _, trace, _ in rows],
+            messages=[trace.messages for _, trace, _ in rows],
+            episodes=[index for index, _, _ in rows],
+            versions=[trace.versions for _, trace, _ in rows],
+            temperature=temperature,
+            metrics=mean_metrics(episode.metrics for episode, _ in scored),
+            errors=[episode.error for episode in episodes if episode.error is not None],
+        )
+
+    def row_episodes(self) -> list[int]:
+        return self.episodes or list(range(len(self.tokens)))
+
+    def rewards(self) -> dict[int, float]:
+        """One reward for each episode, however many rows it has."""
+        return dict(zip(self.row_episodes(), self.scores, strict=True))
+
+    def has_signal(self) -> bool:
+        return not all_equal(self.scores)
+
+    def oldest_version(self) -> int | None:
+        return min((version for row in self.versions or [] for version in row if version >= 0), default=None)
+
+    def check(self, vocab_size: int | None = None) -> None:
+        """Raise a `ValueError` that names the field, unless the group can be trained on as it is."""
+        for name in ("masks", "scores", "inference_logprobs", "versions", "episodes"):
+            if len(self[name] or []) != len(self.tokens) and (self[name] or name in ("masks", "scores")):
+                raise ValueError(f"{name} has {len(self[name])} rows, but tokens has {len(self.tokens)}")
+        if self.advantages or self.images or self.group_overrides or any(self.overrides or []):
+            raise ValueError("advantages, images, overrides and group_overrides cannot be trained on")
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"temperature must be above 0, but is {self.temperature}")
+        if not all(map(math.isfinite, [*self.scores, *self.metrics.values()])):
+            raise ValueError("scores and metrics must be finite numbers")
+        rewards = self.rewards()
+        if self.scores != [rewards[episode] for episode in self.row_episodes()]:
+            raise ValueError("scores differ between the rows of one episode")
+        for row in range(len(self.tokens)):
+            self._check_row(row, vocab_size or 2**31)
+
+    def _check_row(self, row: int, vocab_size: int) -> None:
+        tokens, mask = self.tokens[row], self.masks[row]
+        for name in ("masks", "inference_logprobs", "versions"):
+            if self[name] and len(self[name][row]) != len(tokens):
+                raise ValueError(f"{name}[{row}] has {len(self[name][row])} entries for {len(tokens)} tokens")
+        trained = [index for index, label in enumerate(mask) if label != NO_LOSS]
+        if not trained or trained[0] == 0:
+            raise ValueError(f"masks[{row}] must train at least one token, and not the first")
+        if any(mask[index] != tokens[index] for index in trained):
+            raise ValueError(f"masks[{row}] must hold -100 or the token's own id")
+        if min(tokens) < 0 or max(tokens) >= vocab_size:
+            raise ValueError(f"tokens[{row}] has an id outside the vocabulary of {vocab_size}")
+        if (logprobs := self.inference_logprobs) and not (
+            all(map(math.isfinite, logprobs[row])) and all(logprobs[row][index] <= 1e-3 for index in trained)
+        ):
+            raise ValueError(f"inference_logprobs[{row}] must be finite, and at most 0 at trained tokens")
+
+
+def all_equal(rewards: Sequence[float]) -> bool:
+    """Rewards that differ only by rounding, such as 0.1 + 0.2 and 0.3, are equal."""
+    return not rewards or math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12)
+
+
+def mean_metrics(many: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each metric's mean over the entries that have it."""
+    values = defaultdict(list)
+    for metrics in many:
+        for name, value in metrics.items():
+            values[name].append(float(value))
+    return {name: fmean(found) for name, found in values.items()}

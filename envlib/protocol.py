@@ -1,0 +1,115 @@
+"""The messages of the rollout API. `docs/api.md` says which route takes which."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from envlib.group import ScoredDataGroup
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class Wire(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class TrainerInfo(Wire):
+    model: str
+    vocab_size: Positive
+    step: Count
+    """The step of the checkpoint that the trainer starts from."""
+    steps: Positive
+    groups_per_step: Positive
+    max_tasks_per_step: Positive
+    max_staleness: Count
+    envs: Positive = 1
+    """How many environments to wait for before the run begins."""
+
+
+class EnvInfo(Wire):
+    name: str = Field(pattern=r"^[\w.-]+$")
+    weight: float = Field(1.0, gt=0)
+    drop_no_signal: bool = True
+
+
+class Step(Wire):
+    step: Count
+
+
+class Published(Wire):
+    version: Count
+    evaluate: bool = False
+
+
+class Finish(Wire):
+    reason: str
+
+
+class WorkRequest(Wire):
+    """What an environment is already doing. The reply never repeats it, so asking again is harmless."""
+
+    env: str
+    tickets: list[Count] = []
+    evaluating: Count | None = None
+
+
+class Work(Wire):
+    version: int = 0
+    tickets: list[int] = []
+    """Permits, one for each task to sample. Ticket n is the n-th task, and `str(n)` its group's key."""
+    evaluate: bool = False
+    finished: str | None = None
+    """Why the run is over, once it is."""
+
+
+class Evaluation(Wire):
+    env: str
+    step: Count
+    metrics: dict[str, float]
+
+
+class Waiting(Wire):
+    """A long poll's answer when the thing asked for is not there yet."""
+
+    waiting_for: str
+    silent_seconds: float = 0.0
+    """How long an environment that is needed has not been heard from."""
+
+
+class Evaluations(Wire):
+    results: list[Evaluation]
+
+
+class Outcome(Wire):
+    """What became of one task, without its tokens."""
+
+    env: str
+    dropped: Literal["no_signal", "no_episodes", "stale", "invalid"] | None = None
+    version: int
+    """The oldest weight version among its tokens."""
+    rewards: list[float] = []
+    sampled_tokens: int = 0
+    metrics: dict[str, float] = {}
+    errors: list[str] = []
+
+
+class Batch(Wire):
+    """Groups on lease to the trainer. It has none if no task that the step tried gave a usable one."""
+
+    step: int
+    outcomes: list[Outcome]
+    """Every task of this step, dropped ones too: the trained groups alone would bias the reward."""
+    groups: list[ScoredDataGroup]
+
+
+class Status(Wire):
+    run_dir: str
+    version: int | None
+    leased_step: int
+    evaluating: list[str]
+    counts: dict[str, int]
+    """Tasks by state: sampling, queued, leased, trained and dropped. Each is in exactly one."""
+    dropped: dict[str, int]
+    """The dropped tasks, by reason."""
+    finished: str | None

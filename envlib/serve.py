@@ -1,0 +1,68 @@
+"""The `serve` command: do the work that the rollout API hands out, until the run is over."""
+
+import asyncio
+import logging
+
+from envlib.driver import Driver
+from envlib.protocol import EnvInfo, Evaluation, Work, WorkRequest
+from envlib.transport import Refused, Service, rollout_api
+
+log = logging.getLogger("distaff")
+
+
+async def serve(driver: Driver) -> None:
+    config = driver.env.config
+    api = rollout_api(config.rollout_server_url, driver.patience)
+    await driver.start()
+    info = EnvInfo(name=driver.name, weight=config.weight, drop_no_signal=config.ensure_scores_are_not_same)
+    await api.acall("/v1/envs", info)
+    log.info("%s has registered at %s, and waits for work from the trainer", driver.name, api.url)
+    try:
+        async with asyncio.TaskGroup() as jobs:
+            reason = await _work(driver, api, jobs)
+            raise _Finished  # cancels whatever is still in flight
+    except* _Finished:
+        log.info("the run is over: %s", reason)
+    except* Exception as failures:
+        raise failures.exceptions[0] from None
+
+
+class _Finished(Exception):
+    pass
+
+
+async def _work(driver: Driver, api: Service, jobs: asyncio.TaskGroup) -> str:
+    sampling: dict[int, asyncio.Task[None]] = {}
+    evaluating: dict[int, asyncio.Task[None]] = {}
+    while True:
+        sampling = {ticket: job for ticket, job in sampling.items() if not job.done()}
+        evaluating = {step: job for step, job in evaluating.items() if not job.done()}
+        request = WorkRequest(
+            env=driver.name, tickets=list(sampling), evaluating=max(evaluating, default=None)
+        )
+        work = Work.model_validate_json((await api.acall("/v1/work", request)).content)
+        if work.finished is not None:
+            return work.finished
+        for ticket in work.tickets:
+            sampling[ticket] = jobs.create_task(_sample(driver, api, ticket, work.version))
+        if work.evaluate:
+            evaluating[work.version] = jobs.create_task(_evaluate(driver, api, work.version))
+
+
+async def _sample(driver: Driver, api: Service, ticket: int, version: int) -> None:
+    group = await driver.group(ticket, version)
+    try:
+        await api.acall("/v1/groups", group)
+    except Refused as refusal:
+        if refusal.status != 422:
+            raise
+        log.warning("task %d was dropped: %s", ticket, refusal)  # the API has counted it
+    else:
+        rewards = " ".join(f"{reward:.2f}" for reward in group.rewards().values())
+        log.info("task %d: rewards [%s], %d errors", ticket, rewards, len(group.errors))
+
+
+async def _evaluate(driver: Driver, api: Service, step: int) -> None:
+    metrics = await driver.evaluation(step)
+    await api.acall("/v1/evaluations", Evaluation(env=driver.name, step=step, metrics=metrics))
+    log.info("evaluation at step %d: %s", step, metrics)

@@ -1,0 +1,1 @@
+"""The `distaff` command, and the supervisor behind `distaff run`."""

@@ -1,0 +1,81 @@
+"""The `distaff` command. Each subcommand imports what it needs, so that `--help` and errors are quick."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+from pathlib import Path
+
+from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, InferenceConfig
+from envlib.errors import DistaffError, command
+from envlib.settings import load_config, validate
+
+BY_HAND_DIR = Path("runs/manual")
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    with command():
+        if args.command != "api" and importlib.util.find_spec("torch") is None:
+            raise DistaffError(
+                f"`distaff {args.command}` needs torch. Install Distaff with its [train] extra"
+            )
+        args.action(args)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from launcher.run import run
+
+    run(args.config, args.set, args.run_dir)
+
+
+def _api(args: argparse.Namespace) -> None:
+    from server.api import serve_api
+
+    serve_api(validate(ApiConfig, {"port": args.port}, "--").port or API_PORT, args.run_dir)
+
+
+def _infer(args: argparse.Namespace) -> None:
+    from launcher.roles import run_inference
+
+    given = {key: value for key in InferenceConfig.model_fields if (value := getattr(args, key, None))}
+    run_inference(args.model, validate(InferenceConfig, given, "--"))
+
+
+def _train(args: argparse.Namespace) -> None:
+    from launcher.roles import run_trainer
+
+    run_trainer(load_config(args.config, args.set), args.run_dir)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="distaff", description="Reinforcement learning for language models."
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("distaff"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, action: object, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(action=action)
+        return sub
+
+    run = add("run", _run, "run the whole loop; the same command resumes it")
+    api = add("api", _api, "run the rollout API alone")
+    infer = add("infer", _infer, "run the embedded inference server alone")
+    train = add("train", _train, "run the trainer alone")
+    for sub, default in [(run, "runs/<config's name>"), (train, "the rollout API's")]:
+        sub.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped recipe such as demo")
+        sub.add_argument("--run-dir", type=Path, metavar="DIR", help=f"default: {default}")
+        sub.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
+        )
+    api.add_argument("--port", metavar="P", help=f"default: {API_PORT}")
+    api.add_argument(
+        "--run-dir", type=Path, default=BY_HAND_DIR, metavar="DIR", help=f"default: {BY_HAND_DIR}"
+    )
+    infer.add_argument("--model", required=True, metavar="M", help="a Hugging Face name, or a folder")
+    infer.add_argument("--port", metavar="P", help=f"default: {INFERENCE_PORT}")
+    for key, field in InferenceConfig.model_fields.items():
+        if key not in ("backend", "port"):
+            infer.add_argument(f"--{key.replace('_', '-')}", metavar="V", help=field.description)
+    return parser

@@ -1,0 +1,65 @@
+"""The run directory's `config.yaml`, and whether a run may go on under a changed one."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import SecretStr
+
+from envlib.config import RunConfig
+from envlib.errors import DistaffError
+from envlib.files import write_text
+from envlib.rundir import CONFIG, METRICS, STORE, list_checkpoints
+from envlib.settings import load_config
+from launcher.environments import Environment
+
+# These say where or how fast an environment works, and not what its tasks or rewards are.
+FREE_ENV_KEYS = {"max_episodes", "worker_timeout", "weight", "total_steps", "data_path_to_save_groups"}
+
+
+def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) -> Path | None:
+    """Write the resolved config. If an earlier attempt had to make way, return where it went."""
+    resolved = config.model_dump(mode="json", exclude={"openai"})
+    resolved["env"] = [
+        {"type": env.spec, **_public_settings(env), "name": name} for name, env in envs.items()
+    ]
+    path, moved_to = run_dir / CONFIG, None
+    if path.exists() and (changes := _changes(load_config(str(path)).model_dump(mode="json"), resolved)):
+        if list_checkpoints(run_dir):
+            raise DistaffError(
+                f"{run_dir} holds a run with other settings: {'; '.join(changes)}. "
+                "Give another --run-dir for a new run, or change them back to resume"
+            )
+        moved_to = _set_aside(run_dir)
+    write_text(path, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+    return moved_to
+
+
+def _public_settings(env: Environment) -> dict[str, Any]:
+    secret = {key for key, value in env.config if isinstance(value, SecretStr) or key.endswith("api_key")}
+    return env.config.model_dump(mode="json", exclude=secret | {"rollout_server_url"})
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The differences that would mix two runs' tasks or rewards."""
+    names = [[env.get("name") for env in config["env"]] for config in (old, new)]
+    pairs = [(key, old[key], new[key]) for key in ("model", "seed")] + [("env", *names)]
+    if names[0] == names[1]:
+        for before, now in zip(old["env"], new["env"], strict=True):
+            shared = [key for key in now if key in before and key not in FREE_ENV_KEYS]
+            pairs += [(f"env.{key}", before[key], now[key]) for key in shared]
+    return [f"{key} was {before!r} and is now {now!r}" for key, before, now in pairs if before != now]
+
+
+def _set_aside(run_dir: Path) -> Path | None:
+    """An attempt with no checkpoint cannot be resumed under other settings, but its rollouts are kept."""
+    if not (run_dir / STORE).exists():
+        return None
+    folders = (run_dir / "attempts" / str(number) for number in itertools.count(1))
+    folder = next(folder for folder in folders if not folder.exists())
+    folder.mkdir(parents=True)
+    for path in [*run_dir.glob(f"{STORE}*"), run_dir / METRICS, run_dir / "wandb_id", run_dir / CONFIG]:
+        if path.exists():
+            path.rename(folder / path.name)
+    return folder

@@ -1,0 +1,76 @@
+"""The entry of each process of a run.
+
+`distaff run` starts `python -P -m launcher.roles ROLE ...` and writes one line of JSON to its standard
+input. That keeps keys off the command line, and the pipe's closing tells a child that the launcher died.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from envlib.config import API_PORT, INFERENCE_PORT, InferenceConfig, RunConfig
+from envlib.errors import command
+from envlib.pretrained import model_folder
+
+
+def run_inference(model: str, config: InferenceConfig) -> None:
+    from server.hosting import listen
+
+    with listen(config.port or INFERENCE_PORT) as listener:
+        model_folder(model)
+        _prepare_torch()
+        from server.inference.app import serve_inference
+
+        serve_inference(model, config, listener)
+
+
+def run_trainer(config: RunConfig, run_dir: Path | None) -> None:
+    _prepare_torch()
+    from trainer.loop import train
+
+    train(config, run_dir)
+
+
+def _prepare_torch() -> None:
+    # Huge pages for large tensors. Without them a CPU step spends much of its time in page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def _run_env(config: RunConfig, name: str) -> None:
+    from envlib.driver import Driver
+    from envlib.serve import serve
+    from launcher.environments import resolve_environments
+
+    env = resolve_environments(config)[name]
+    asyncio.run(serve(Driver(env.cls(env.config, env.servers), config.seed, config.wait_timeout)))
+
+
+def _end_with_launcher() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)  # this process and any that it started: each child leads its own group
+
+
+def _child(role: str, *names: str) -> None:
+    given = json.loads(sys.stdin.readline())
+    config, run_dir = RunConfig.model_validate(given["config"]), Path(given["run_dir"])
+    if os.getpgrp() == os.getpid():
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+    if role == "api":
+        from server.api import serve_api
+
+        serve_api(config.api.port or API_PORT, run_dir)
+    elif role == "infer":
+        run_inference(config.required_model(), config.inference)
+    elif role == "train":
+        run_trainer(config, run_dir)
+    else:
+        _run_env(config, *names)
+
+
+if __name__ == "__main__":
+    with command():
+        _child(*sys.argv[1:])

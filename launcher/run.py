@@ -1,0 +1,100 @@
+"""`distaff run`: check the config, start the four kinds of process, and watch them to the end."""
+
+import json
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+
+from envlib.config import RunConfig
+from envlib.errors import DistaffError
+from envlib.pretrained import model_folder
+from envlib.protocol import Status
+from envlib.rundir import CONFIG, exclusive
+from envlib.settings import find_config, load_config
+from launcher.environments import resolve_environments
+from launcher.progress import Progress
+from launcher.resume import save_config
+from launcher.supervisor import Child, Supervisor
+from server.hosting import listen
+
+WATCH_SECONDS = 0.25
+
+
+def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
+    config, source = load_config(name, overrides), find_config(name)
+    _find_env_files(config, source.parent)
+    served = _with_ports(config)
+    envs = resolve_environments(served)
+    model_folder(config.required_model())  # one download, before three processes want it
+    run_dir = run_dir or Path("runs") / (source.stem + (f"-seed{config.seed}" if config.seed else ""))
+    if source.resolve() == (run_dir / CONFIG).resolve() and not (run_dir / "logs").exists():
+        raise DistaffError(f"the run would write its own {CONFIG} over {source}. Give another --run-dir")
+    greeting = json.dumps({"config": served.model_dump(mode="json"), "run_dir": str(run_dir)})
+    with exclusive(run_dir, "run"):
+        moved_to = save_config(run_dir, config, envs)
+        progress = Progress(run_dir, config.trainer)
+        if moved_to:
+            progress.say(f"An earlier attempt with other settings and no checkpoint is now in {moved_to}")
+        progress.say(f"Training {config.model} on {', '.join(envs)}. Logs are in {run_dir / 'logs'}")
+        try:
+            with Supervisor(run_dir / "logs", greeting) as supervisor, progress.spinner:
+                supervisor.start("the rollout API", "api")
+                supervisor.start("the inference server", "infer")
+                for env in envs:
+                    supervisor.start(f"the environment {env}", "env", env)
+                reason = _watch(supervisor, supervisor.start("the trainer", "train"), served, progress)
+        except KeyboardInterrupt:
+            progress.say(f"Stopped. The same command resumes the run in {run_dir}")
+            raise
+        progress.summary(reason)
+
+
+def _watch(supervisor: Supervisor, trainer: Child, config: RunConfig, progress: Progress) -> str:
+    """Show progress until the trainer ends, and return why it did. The children wait for each other."""
+    with httpx.Client(base_url=config.api_url, trust_env=False, timeout=2) as api:
+        while True:
+            exited = [child for child in supervisor.children if child.process.poll() is not None]
+            status = _status(api)
+            progress.update(status)
+            for warning in supervisor.warnings():
+                progress.say(f"warning from {warning}")
+            if status and status.finished:
+                if trainer in exited and trainer.process.returncode:
+                    raise DistaffError(f"{status.finished}\nThe logs are in {trainer.log.parent}")
+                if trainer in exited:
+                    return status.finished
+            elif exited and (status or any(child.process.returncode for child in exited)):
+                # Servers were started first, so they are blamed first: the others fail because of them.
+                raise next((child for child in exited if child.process.returncode), exited[0]).obituary()
+            elif supervisor.children[0] in exited:
+                raise exited[0].obituary()
+            time.sleep(WATCH_SECONDS)
+
+
+def _status(api: httpx.Client) -> Status | None:
+    try:
+        return Status.model_validate_json(api.get("/v1/status").content)
+    except (httpx.TransportError, ValueError):
+        return None  # still starting, or dead, which its exit status shows
+
+
+def _with_ports(config: RunConfig) -> RunConfig:
+    """A copy with a free port for each server that has none. A port that is taken is reported now."""
+    served = config.model_copy(deep=True)
+    with ExitStack() as held:
+        for section in (served.api, served.inference):
+            section.port = held.enter_context(listen(section.port or 0)).getsockname()[1]
+    return served
+
+
+def _find_env_files(config: RunConfig, folder: Path) -> None:
+    """An environment's file is looked for beside the config first, and then in the working directory."""
+    for entry in config.env:
+        source, colon, cls = str(entry.get("type")).partition(":")
+        if source.endswith(".py"):
+            for path in (folder / source, Path(source).expanduser()):
+                if path.is_file():
+                    entry["type"] = f"{path.resolve()}{colon}{cls}"
+                    break

@@ -1,0 +1,110 @@
+"""Starts the processes of a run, notices when one dies, and stops them, and only them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from envlib.errors import WARNING, DistaffError
+
+GRACE_SECONDS = 5
+TAIL_LINES = 12
+TAIL_BYTES = 8192
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+    log_start: int
+    """Where this process's lines begin in a log that earlier runs have written to."""
+
+    def obituary(self) -> DistaffError:
+        with self.log.open("rb") as file:
+            file.seek(max(self.log_start, self.log.stat().st_size - TAIL_BYTES))
+            lines = file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
+        code = self.process.returncode
+        how = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        hint = (
+            ", which is how the system ends a process when memory runs out" if code == -signal.SIGKILL else ""
+        )
+        tail = "".join(f"\n  | {line}" for line in lines) or " (none)"
+        return DistaffError(f"{self.name} {how}{hint}. The last lines of {self.log}:{tail}")
+
+
+class Supervisor:
+    """A context in which a stop signal raises `KeyboardInterrupt`, and which ends every child on exit."""
+
+    def __init__(self, log_dir: Path, greeting: str) -> None:
+        self.children: list[Child] = []
+        self._log_dir, self._greeting = log_dir, greeting
+        self._read_to: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        self._log_dir.mkdir(exist_ok=True)
+        self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        for number, handler in self._handlers.items():
+            if not (number == signal.SIGHUP and handler == signal.SIG_IGN):  # as under nohup
+                signal.signal(number, signal.default_int_handler)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+        self._signal(signal.SIGTERM)
+        deadline = time.monotonic() + GRACE_SECONDS
+        for child in self.children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(0, deadline - time.monotonic()))
+        self._signal(signal.SIGKILL)
+        for child in self.children:
+            with contextlib.suppress(BrokenPipeError):
+                child.process.communicate()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def start(self, name: str, *role: str) -> Child:
+        log = self._log_dir / f"{'-'.join(role)}.log"
+        with log.open("ab") as output:
+            log_start = output.tell()
+            # -P keeps the working directory's own server.py or trainer/ from standing in for ours.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "launcher.roles", *role],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.children.append(Child(name, process, log, log_start))
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):  # it has died already, which its exit status shows
+            process.stdin.write(self._greeting.encode() + b"\n")
+            process.stdin.flush()
+        return self.children[-1]
+
+    def warnings(self) -> list[str]:
+        """The warnings that children have logged since the last call."""
+        found = []
+        for child in self.children:
+            with child.log.open("rb") as file:
+                file.seek(self._read_to.get(child.name, child.log_start))
+                whole_lines, newline, _ = file.read().rpartition(b"\n")
+            self._read_to[child.name] = self._read_to.get(child.name, child.log_start) + len(
+                whole_lines + newline
+            )
+            lines = whole_lines.decode(errors="replace").splitlines()
+            found += [f"{child.name}: {line.partition(WARNING)[2]}" for line in lines if WARNING in line]
+        return found
+
+    def _signal(self, number: signal.Signals) -> None:
+        for child in self.children:
+            # Each child leads a group of its own, which holds whatever it started.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, number)

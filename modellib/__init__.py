@@ -1,0 +1,1 @@
+"""What the embedded sampler and the trainer share, so that they compute the same thing."""

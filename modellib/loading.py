@@ -1,0 +1,44 @@
+"""Loading a stock transformers model onto a device."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from envlib.errors import DistaffError, first_line
+from envlib.pretrained import model_folder
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DistaffError(f"there is no device '{name}': torch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        name = "bfloat16" if native else "float32"
+    return getattr(torch, name)
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """A causal language model in evaluation mode: dropout would make sampler and trainer disagree."""
+    folder = model_folder(name)
+    transformers.logging.disable_progress_bar()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # a damaged file or an unknown architecture can raise nearly anything
+        raise DistaffError(f"the model '{name}' did not load: {first_line(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise DistaffError(f"the model '{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model.to(device).eval()
+
+
+def vocab_size(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]

@@ -1,0 +1,1 @@
+"""The embedded inference server: vLLM's HTTP contract on stock transformers models."""

@@ -1,0 +1,142 @@
+"""The OpenAI routes: check a request, hand its sequences to the engine, and gather the replies."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from envlib.errors import DistaffError, first_line
+from envlib.pretrained import encode, render_chat
+from server.hosting import HttpError
+from server.inference.engine import Engine
+from server.inference.replies import Replies
+from server.inference.requests import MAX_CHOICES, ChatRequest, CompletionRequest, SamplingRequest
+from server.inference.sequence import Piece, Sequence
+
+
+@dataclass(frozen=True)
+class Completions:
+    engine: Engine
+    tokenizer: Any
+    name: str
+    source: str
+    context: int
+    vocab_size: int
+    end_ids: frozenset[int]
+
+    async def models(self) -> dict[str, Any]:
+        card = {"id": self.name, "object": "model", "created": 0, "owned_by": "distaff"}
+        return {"object": "list", "data": [card | {"root": self.source, "max_model_len": self.context}]}
+
+    async def text(self, body: CompletionRequest, http: Request) -> Response:
+        given: Any = body.prompt
+        several = isinstance(given, list) and given and not isinstance(given[0], int)
+        prompts = [
+            self._encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
+            for prompt in (given if several else [given])
+        ]
+        return await self._answer(body, prompts, body.max_tokens, http)
+
+    async def chat(self, body: ChatRequest, http: Request) -> Response:
+        options = body.chat_template_kwargs | {
+            "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
+            "continue_final_message": body.continue_final_message,
+        }
+        try:
+            text = render_chat(self.tokenizer, [message.plain() for message in body.messages], **options)
+            prompt = encode(self.tokenizer, text)
+        except (DistaffError, jinja2.TemplateError, TypeError, ValueError) as error:
+            raise HttpError(400, f"the chat could not be rendered: {first_line(error)}", "messages") from None
+        return await self._answer(body, [prompt], body.max_completion_tokens or body.max_tokens, http)
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        try:
+            return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        except (TypeError, ValueError):
+            raise HttpError(400, "the prompt is not valid Unicode", "prompt") from None
+
+    def _check(self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None) -> None:
+        if body.model not in (None, self.name):
+            raise HttpError(404, f"the model {body.model!a} does not exist. This is '{self.name}'", "model")
+        if len(prompts) * body.n > MAX_CHOICES:
+            raise HttpError(400, f"a request may ask for {MAX_CHOICES} choices at most", "n")
+        for prompt in prompts:
+            if not prompt:
+                raise HttpError(400, "the prompt is empty", "prompt")
+            if min(prompt) < 0 or max(prompt) >= self.vocab_size:
+                raise HttpError(
+                    400, f"the prompt has an id outside the vocabulary of {self.vocab_size}", "prompt"
+                )
+            if len(prompt) + (max_tokens or 1) > self.context:
+                raise HttpError(
+                    400,
+                    f"the model's maximum context length is {self.context} tokens, but the prompt has "
+                    f"{len(prompt)} and the reply may take {max_tokens or 1}. Shorten one of them",
+                    "prompt",
+                )
+
+    async def _answer(
+        self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request
+    ) -> Response:
+        self._check(body, prompts, max_tokens)
+        replies = Replies(body, prompts, self.name, self.tokenizer)
+        pieces = self._generate(body, prompts, max_tokens, http)
+        if body.stream:
+            events = _events(pieces, replies, bool(body.stream_options.get("include_usage")))
+            return StreamingResponse(events, media_type="text/event-stream")
+        whole = sorted([piece async for piece in pieces], key=lambda piece: piece.index)
+        return JSONResponse(replies.body(whole) | replies.usage(whole))
+
+    async def _generate(
+        self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request
+    ) -> AsyncIterator[Piece]:
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
+
+        def deliver(piece: Piece | Exception) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed: the server is stopping
+                loop.call_soon_threadsafe(inbox.put_nowait, piece)
+
+        sequences: list[Sequence] = []
+        for prompt in prompts:
+            sampling = body.sampling(max_tokens or self.context - len(prompt), self.end_ids)
+            for choice in range(body.n):
+                seed = None if body.seed is None else body.seed + choice
+                sequences.append(
+                    Sequence(len(sequences), prompt, sampling, seed, self.tokenizer, deliver, body.stream)
+                )
+        self.engine.submit(sequences)
+        unfinished = len(sequences)
+        try:
+            while unfinished:
+                try:
+                    piece = await asyncio.wait_for(inbox.get(), timeout=1)
+                except TimeoutError:
+                    if await http.is_disconnected():
+                        return
+                    continue
+                if isinstance(piece, Exception):
+                    raise HttpError(500, f"sampling failed: {first_line(piece)}")
+                unfinished -= piece.finish_reason is not None
+                yield piece
+        finally:
+            for sequence in sequences:
+                sequence.done = True  # if the client has gone, this frees their rows
+
+
+async def _events(pieces: AsyncIterator[Piece], replies: Replies, with_usage: bool) -> AsyncIterator[str]:
+    seen = []
+    try:
+        async for piece in pieces:
+            seen.append(piece)
+            yield f"data: {json.dumps(replies.body([piece]))}\n\n"
+        if with_usage:
+            yield f"data: {json.dumps(replies.body([]) | replies.usage(seen))}\n\n"
+    except HttpError as error:
+        yield f"data: {json.dumps(error.body())}\n\n"
+    yield "data: [DONE]\n\n"

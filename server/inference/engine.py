@@ -1,0 +1,141 @@
+"""Continuous batching. One thread owns the model; everything else reaches it between two passes."""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modellib.attention import enable_layouts
+from server.inference.cache import KVCache
+from server.inference.forward import cached_logits, plain_logits
+from server.inference.sampling import sample
+from server.inference.sequence import Sampling, Sequence
+from server.inference.weights import load_weights
+
+log = logging.getLogger("distaff")
+
+PREFILL_TOKENS = 2048
+"""A pass takes no further prompt once it has this many tokens to compute."""
+
+
+class Engine:
+    def __init__(self, model: Any, max_sequences: int, cache_bytes: float) -> None:
+        self.version = "default"
+        self.paused = False
+        self.computed_tokens = 0
+        self._model, self._max_sequences = model, max_sequences
+        self._cache = KVCache(cache_bytes)
+        self._waiting: deque[Sequence] = deque()
+        self._orders: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
+        self._logits = cached_logits
+        if reason := enable_layouts(model):
+            log.warning("this model gets no batching and no KV cache, and will be slow: %s", reason)
+            self._logits = plain_logits
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+        self._order(self._measure_cache).result()
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Each is answered through its `deliver`. Setting its `done` cancels it."""
+        self._order(lambda: self._waiting.extend(sequences))
+
+    def pause(self, mode: str) -> Future[None]:
+        """`abort` ends every request with its tokens so far, `wait` finishes the running ones first,
+        and `keep` holds them until `resume`."""
+
+        def pause() -> None:
+            self.paused = True
+            while mode == "wait" and self._cache.rows:
+                self._step()
+            if mode == "abort":
+                self._forget()
+                while self._waiting:
+                    self._waiting.popleft().cut("abort")
+
+        return self._order(pause)
+
+    def resume(self) -> Future[None]:
+        return self._order(lambda: setattr(self, "paused", False))
+
+    def reset_cache(self) -> Future[None]:
+        return self._order(self._forget)
+
+    def load(self, folder: Path) -> Future[None]:
+        def load() -> None:
+            load_weights(self._model, folder)
+            self._forget()
+
+        return self._order(load)
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _order(self, action: Callable[[], None]) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # an order stands even if its caller goes away
+        self._orders.put((action, done))
+        return done
+
+    @torch.inference_mode()
+    def _run(self) -> None:
+        while True:
+            while not self._orders.empty() or self.paused or not (self._waiting or self._cache.rows):
+                if (order := self._orders.get()) is None:
+                    return
+                action, done = order
+                try:
+                    done.set_result(action())
+                except Exception as error:
+                    done.set_exception(error)
+            self._admit()
+            self._step()
+
+    def _admit(self) -> None:
+        new_tokens = 0
+        while self._waiting and len(self._cache.rows) < self._max_sequences and new_tokens < PREFILL_TOKENS:
+            if self._waiting[0].done:
+                self._waiting.popleft()
+            elif self._cache.fits(self._waiting[0]):
+                row = self._cache.add(self._waiting.popleft())
+                row.sequence.cached_tokens = row.filled if self._logits is cached_logits else 0
+                new_tokens += len(row.sequence.ids) - row.filled
+            else:
+                return
+
+    def _step(self) -> None:
+        if not (sequences := [row.sequence for row in self._cache.rows]):
+            return
+        self.computed_tokens += sum(len(row.sequence.ids) - row.filled for row in self._cache.rows)
+        try:
+            logits = self._logits(self._model, self._cache)
+            draws = [sequence.random.random() for sequence in sequences]
+            tokens = sample(logits, [sequence.sampling for sequence in sequences], draws, self.version)
+            for sequence, token in zip(sequences, tokens, strict=True):
+                sequence.append(token)
+            for index in reversed(range(len(sequences))):
+                if sequences[index].done:
+                    self._cache.remove(index)
+        except Exception as error:  # such as running out of memory: these requests fail, and later ones run
+            log.exception("a pass over %d sequences failed", len(sequences))
+            self._cache.clear()
+            for sequence in sequences:
+                if not sequence.done:
+                    sequence.deliver(error)
+
+    def _forget(self) -> None:
+        """Drop all keys and values. Running sequences are computed again from their tokens."""
+        self._waiting.extendleft(reversed([row.sequence for row in self._cache.rows]))
+        self._cache.clear()
+
+    def _measure_cache(self) -> None:
+        """The cache learns a token's size from its first pass, and needs that to keep to its budget."""
+        self._cache.add(Sequence(0, [0], Sampling(max_tokens=1), 0, None, lambda _: None))
+        self._logits(self._model, self._cache)
+        self._cache.clear()

@@ -1,0 +1,104 @@
+"""Replies in OpenAI's shapes, with vLLM's fields for token ids and weight versions."""
+
+import itertools
+import time
+import uuid
+from typing import Any
+
+from server.inference.requests import ChatRequest, SamplingRequest
+from server.inference.sequence import Piece, Token
+
+Json = dict[str, Any]
+
+
+class Replies:
+    """Writes the reply to one request, whole or as the chunks of a stream."""
+
+    def __init__(
+        self, request: SamplingRequest, prompts: list[list[int]], model: str, tokenizer: Any
+    ) -> None:
+        self._request, self._prompts, self._tokenizer = request, prompts, tokenizer
+        self._chat = isinstance(request, ChatRequest)
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._offsets = [0] * (len(prompts) * request.n)
+
+    def body(self, pieces: list[Piece]) -> Json:
+        body = self._head | {"choices": [self._choice(piece) for piece in pieces]}
+        if self._chat and self._request.return_token_ids and pieces and pieces[0].start == 0:
+            body["prompt_token_ids"] = self._prompts[0]
+        return body
+
+    def usage(self, pieces: list[Piece]) -> Json:
+        given, sampled = sum(map(len, self._prompts)), sum(len(piece.tokens) for piece in pieces)
+        firsts = [piece for piece in pieces if piece.finish_reason and piece.index % self._request.n == 0]
+        usage = {"prompt_tokens": given, "completion_tokens": sampled, "total_tokens": given + sampled}
+        cached = min(given, sum(piece.cached_tokens for piece in firsts))
+        return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
+
+    def _choice(self, piece: Piece) -> Json:
+        request = self._request
+        choice: Json = {
+            "index": piece.index,
+            "finish_reason": piece.finish_reason,
+            "stop_reason": piece.stop_reason,
+            "token_ids": [token.id for token in piece.tokens] if request.return_token_ids else None,
+            "logprobs": None,
+        }
+        if self._chat:
+            role = {"role": "assistant"} if piece.start == 0 else {}
+            choice["delta" if request.stream else "message"] = role | {"content": piece.text}
+        else:
+            wanted = request.return_token_ids and piece.start == 0
+            choice["prompt_token_ids"] = self._prompts[piece.index // request.n] if wanted else None
+            choice["text"] = piece.text
+        if request.alternatives() is not None:
+            choice["logprobs"] = self._chat_logprobs(piece) if self._chat else self._text_logprobs(piece)
+        if request.return_weight_versions:
+            choice["weight_versions"] = _spans(piece.tokens, piece.start)
+        return choice
+
+    def _text_logprobs(self, piece: Piece) -> Json:
+        texts = [self._text(token.id) for token in piece.tokens]
+        *offsets, self._offsets[piece.index] = itertools.accumulate(
+            map(len, texts), initial=self._offsets[piece.index]
+        )
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in piece.tokens],
+            "text_offset": offsets,
+            "top_logprobs": [
+                {self._text(other): logprob for other, logprob in token.alternatives} | {text: token.logprob}
+                for token, text in zip(piece.tokens, texts, strict=True)
+            ],
+        }
+
+    def _chat_logprobs(self, piece: Piece) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            text = self._text(token)
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+        return {
+            "content": [
+                entry(token.id, token.logprob)
+                | {"top_logprobs": [entry(*pair) for pair in token.alternatives]}
+                for token in piece.tokens
+            ]
+        }
+
+    def _text(self, token: int) -> str:
+        return self._tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
+
+
+def _spans(tokens: list[Token], start: int) -> list[Json]:
+    spans = []
+    for version, run in itertools.groupby(token.version for token in tokens):
+        end = start + len(list(run))
+        spans.append({"version": version, "start": start, "end": end})
+        start = end
+    return spans

@@ -1,0 +1,119 @@
+"""The bodies of the two sampling routes."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from server.inference.sequence import Sampling
+
+MAX_CHOICES = 1024
+
+# Unknown fields are ignored, as in vLLM. These would change the result, so only their neutral value passes.
+_UNSUPPORTED: dict[str, Any] = {
+    "echo": False,
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "min_p": 0,
+    "min_tokens": 0,
+    "presence_penalty": 0,
+    "prompt_logprobs": None,
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "structured_outputs": None,
+    "suffix": "",
+    "tools": [],
+}
+
+StopString = Annotated[str, Field(min_length=1)]
+
+
+class SamplingRequest(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=1000)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    seed: int | None = None
+    stop: StopString | list[StopString] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+    return_token_ids: bool = False
+    return_weight_versions: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        given = {name: value for name, value in body.items() if value is not None}
+        for name, neutral in _UNSUPPORTED.items():
+            if given.get(name, neutral) != neutral:
+                raise ValueError(f"the embedded server does not support '{name}'")
+        return given
+
+    @model_validator(mode="after")
+    def _one_greedy_reply(self) -> Self:
+        if self.n > 1 and self.temperature == 0:
+            raise ValueError("n must be 1 at temperature 0, where every reply is the same")
+        return self
+
+    def alternatives(self) -> int | None:
+        """How many other tokens to list beside each sampled one. `None` asks for no log-probabilities."""
+        raise NotImplementedError
+
+    def sampling(self, max_tokens: int, end_ids: frozenset[int]) -> Sampling:
+        return Sampling(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            top_logprobs=self.alternatives() or 0,
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+            stop_ids=frozenset(self.stop_token_ids),
+            end_ids=frozenset() if self.ignore_eos else end_ids,
+        )
+
+
+class CompletionRequest(SamplingRequest):
+    prompt: list[int] | str | list[list[int]] | list[str]
+    max_tokens: int | None = Field(16, ge=1)
+    logprobs: int | None = Field(None, ge=0, le=20)
+    add_special_tokens: bool = True
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+class TextPart(BaseModel):
+    text: str
+
+
+class ChatMessage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | list[TextPart] | None = None
+
+    def plain(self) -> dict[str, Any]:
+        text = (
+            "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        )
+        return self.model_dump(exclude_none=True) | {"content": text or ""}
+
+
+class ChatRequest(SamplingRequest):
+    messages: list[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None

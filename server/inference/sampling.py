@@ -1,0 +1,59 @@
+"""From logits to tokens."""
+
+import torch
+from torch import Tensor
+
+from server.inference.sequence import Sampling, Token
+
+MIN_TEMPERATURE = 1e-5  # below it the division overflows, and the choice is greedy in any case
+
+
+def sample(logits: Tensor, settings: list[Sampling], draws: list[float], version: str) -> list[Token]:
+    """One token for each row of logits [rows, vocabulary], given a uniform draw from [0, 1) for each.
+
+    Log-probabilities are those of the distribution that was sampled, after temperature, top-k and top-p.
+    A greedy row reports those of temperature 1.
+    """
+    greedy = [setting.temperature < MIN_TEMPERATURE for setting in settings]
+    temperatures = [
+        1.0 if flag else setting.temperature for flag, setting in zip(greedy, settings, strict=True)
+    ]
+    scaled = logits.float() / torch.tensor(temperatures, device=logits.device)[:, None]
+    for row, setting in enumerate(settings):
+        if not greedy[row] and (setting.top_k > 0 or setting.top_p < 1):
+            _truncate(scaled[row], setting.top_k, setting.top_p)
+    logprobs = scaled.log_softmax(-1)
+    chosen = _draw(logprobs, draws) if not all(greedy) else logprobs.argmax(-1)
+    if any(greedy) and not all(greedy):
+        chosen = torch.where(torch.tensor(greedy, device=logits.device), logprobs.argmax(-1), chosen)
+    values = logprobs.gather(1, chosen[:, None])[:, 0]
+    if not values.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    return [
+        Token(token, value, _best(logprobs[row], settings[row].top_logprobs), version)
+        for row, (token, value) in enumerate(zip(chosen.tolist(), values.tolist(), strict=True))
+    ]
+
+
+def _draw(logprobs: Tensor, draws: list[float]) -> Tensor:
+    # In fp32, a running sum near 1 cannot register the many tokens that are rarer than 1e-7.
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(max=logprobs.shape[1] - 1)
+
+
+def _truncate(logits: Tensor, top_k: int, top_p: float) -> None:
+    ranked, order = logits.sort(descending=True)
+    if top_k > 0:
+        ranked[top_k:] = -torch.inf
+    if top_p < 1:
+        probabilities = ranked.softmax(-1)
+        ranked[probabilities.cumsum(-1) - probabilities >= top_p] = -torch.inf
+    logits[order] = ranked
+
+
+def _best(logprobs: Tensor, count: int) -> list[tuple[int, float]]:
+    if not count:
+        return []
+    values, ids = logprobs.topk(min(count, len(logprobs)))
+    return [pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[1] > -torch.inf]

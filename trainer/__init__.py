@@ -1,0 +1,1 @@
+"""The trainer process. `trainer.loop` is the place to start reading."""
