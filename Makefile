@@ -23,7 +23,7 @@ bench: .venv/.ready
 	$(BIN)/python benchmarks/trainer_step.py $(ARGS)
 
 docs: .venv/.ready
-	$(BIN)/python docs/build.py reference
+	$(BIN)/python docs/reference.py > docs/config.md
 
 # On Linux, PyPI's torch brings gigabytes of CUDA libraries. With no GPU, ask for the CPU build first:
 # from wherever pip already looks, then from PyTorch's own index.

@@ -7,13 +7,16 @@ env:
   temperature: 0.7
   eval_tasks: 100
 
+inference:
+  kv_cache_gib: 0.5
+
 trainer:
   algorithm: grpo
-  steps: 16
+  steps: 12
   groups_per_step: 4
-  max_tasks_per_step: 16
-  learning_rate: 2.0e-5
-  micro_batch_tokens: 1024
-  eval_every: 4
-  checkpoint_every: 8
+  max_tasks_per_step: 12
+  learning_rate: 4.0e-5
+  micro_batch_tokens: 768
+  eval_every: 6
+  checkpoint_every: 6
   keep_checkpoints: 1

@@ -21,7 +21,7 @@ class MemAgentConfig(BaseEnvConfig):
     max_chunks: int = Field(
         64, ge=1, description="Chunks read in training; `cut` is the share of longer documents."
     )
-    memory_tokens: int | None = Field(None, ge=1, description="Default: 16 for needles, else 128.")
+    memory_tokens: int | None = Field(None, ge=1, description="Default: 10 for needles, else 128.")
     answer_tokens: int | None = Field(None, ge=1, description="Default: 6 for needles, else 64.")
     answer_prefill: str | None = Field(
         None, description="Opens the answer for the model. Default: `The answer is` for needles, else none."
@@ -58,7 +58,7 @@ class MemAgent(BaseEnv):
         elif config.data:
             self.training, self.held_out = split_questions(read_questions(config.data), config.held_out)
         self.prompts = NEEDLES if self.needles else DOCUMENTS
-        self.memory_tokens = config.memory_tokens or (16 if self.needles else 128)
+        self.memory_tokens = config.memory_tokens or (10 if self.needles else 128)
         self.answer_tokens = config.answer_tokens or (6 if self.needles else 64)
         usual_prefill = "The answer is" if self.needles else ""
         self.prefill = usual_prefill if config.answer_prefill is None else config.answer_prefill
@@ -71,11 +71,11 @@ class MemAgent(BaseEnv):
         read = chunks[: self.config.max_chunks] if policy.training else chunks
         memory = self.prompts.no_memory
         for chunk in read:
-            prompt = self.prompts.turn(task.text, chunk, memory, self.config.memory_first)
+            prompt = self.prompts.for_turn(task.text, chunk, memory, self.config.memory_first)
             reply = await policy.chat(prompt, max_tokens=self.memory_tokens)
             if not self.config.blank_memory:
                 memory = reply.text.strip() or memory
-        prompt = self.prompts.final(task.text, memory)
+        prompt = self.prompts.for_answer(task.text, memory)
         reply = await policy.chat(prompt, max_tokens=self.answer_tokens, prefill=self.prefill)
         reward, metrics = self.score(task, self.prefill + reply.text, shaped=policy.training)
         return Episode(reward=reward, metrics=metrics | {"cut": float(len(read) < len(chunks))})

@@ -45,7 +45,9 @@ def _is_whole(folder: Path, weights: bool) -> bool:
     needed = ["tokenizer.json", "tokenizer_config.json"]
     if weights:
         index = folder / "model.safetensors.index.json"
-        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        shards = (
+            json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        )
         needed += ["config.json", *shards]
     return all((folder / name).exists() for name in needed)
 

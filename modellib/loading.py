@@ -7,6 +7,7 @@ import transformers
 
 from envlib.errors import DistaffError, first_line
 from envlib.pretrained import model_folder
+from modellib.onednn import use_onednn
 
 
 def pick_device(name: str) -> torch.device:
@@ -37,7 +38,8 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         raise DistaffError(f"the model '{name}' did not load: {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise DistaffError(f"the model '{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model.to(device).eval()
+    use_onednn(model.to(device))
+    return model.eval()
 
 
 def vocab_size(model: Any) -> int:

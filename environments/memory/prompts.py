@@ -5,41 +5,37 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Prompts:
-    question: str
+    turn: str
+    """Has a place for the question, and one for the chunk and the memory together."""
+    final: str
     chunk: str
     memory: str
-    rewrite: str
-    answer: str
     no_memory: str
-    separator: str
 
-    def turn(self, question: str, chunk: str, memory: str, memory_first: bool) -> str:
+    def for_turn(self, question: str, chunk: str, memory: str, memory_first: bool) -> str:
         """With the chunk first, the episodes of a group share all of the prompt up to their memories."""
-        middle = [self.chunk.format(chunk), self.memory.format(memory)]
-        parts = [self.question.format(question), *(middle[::-1] if memory_first else middle), self.rewrite]
-        return self.separator.join(parts)
+        parts = [self.chunk.format(chunk), self.memory.format(memory)]
+        return self.turn.format(question, "\n".join(parts[::-1] if memory_first else parts))
 
-    def final(self, question: str, memory: str) -> str:
-        return self.separator.join([self.question.format(question), self.memory.format(memory), self.answer])
+    def for_answer(self, question: str, memory: str) -> str:
+        return self.final.format(question, self.memory.format(memory))
 
 
 DOCUMENTS = Prompts(
-    question="<question>\n{}\n</question>",
+    turn="<question>\n{}\n</question>\n{}\n"
+    "Write the notes anew. Keep what is still useful, and add what the excerpt gives towards the answer.",
+    final="<question>\n{}\n</question>\n{}\n"
+    "Answer the question from the notes. Put the answer, and nothing else, in \\boxed{{}}.",
     chunk="<excerpt>\n{}\n</excerpt>",
     memory="<notes>\n{}\n</notes>",
-    rewrite="Write the notes anew. Keep what is still useful, and add what the excerpt gives to the answer.",
-    answer="Answer the question from the notes. Put the answer, and nothing else, in \\boxed{}.",
     no_memory="There are no notes yet.",
-    separator="\n\n",
 )
 
-# On a laptop every token costs.
+# On a laptop every token costs. What follows the memory is computed once for each episode, so nothing does.
 NEEDLES = Prompts(
-    question="Question: {}",
+    turn="Rewrite the notes to help answer the question.\nQuestion: {}\n{}",
+    final="Answer the question.\nQuestion: {}\n{}",
     chunk="Text: {}",
     memory="Notes: {}",
-    rewrite="Rewrite the notes to help answer the question.",
-    answer="Answer the question.",
     no_memory="none",
-    separator="\n",
 )

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,7 +40,10 @@ class NewVersion(BaseModel):
 
 
 def serve_inference(name: str, config: InferenceConfig, listener: socket.socket) -> None:
-    completions = load(name, config)
+    # Each thread that has used torch keeps a team of OpenMP workers. With two teams alive, the workers
+    # sleep between operations rather than spin, which slows decoding. So a passing thread does the loading.
+    with ThreadPoolExecutor(1) as loader:
+        completions = loader.submit(load, name, config).result()
     log.info("%s is served at %s/v1", name, loopback_url(listener.getsockname()[1]))
     try:
         run_app(build_app(completions), listener)

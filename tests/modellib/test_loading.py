@@ -1,0 +1,37 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from envlib import DistaffError
+from modellib.attention import enable_layouts
+from modellib.loading import load_model, pick_device
+from tests.support import tiny_model
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "needs a config.json and weights"),
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "did not load"),
+        (lambda path: save_file(dict(list(load_file(path).items())[:-1]), path), "lacks 1 of its weights"),
+    ],
+)
+def test_a_damaged_model_is_refused(tiny_folder, tmp_path, damage, message):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    damage(folder / "model.safetensors")
+    with pytest.raises(DistaffError, match=message):
+        load_model(str(folder), torch.device("cpu"), torch.float32)
+
+
+def test_a_missing_gpu_is_named():
+    with pytest.raises(DistaffError, match="no device 'cuda:99'"):
+        pick_device("cuda:99")
+
+
+def test_the_probe_catches_a_model_that_mixes_tokens_outside_attention():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.cumsum(1))
+    assert "other results" in enable_layouts(model)
+    assert model.config._attn_implementation == "sdpa"

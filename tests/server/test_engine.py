@@ -1,0 +1,203 @@
+import collections
+import queue
+import random
+
+import pytest
+import torch
+import transformers
+
+from envlib.pretrained import encode, load_tokenizer, model_folder, render_chat
+from modellib.loading import load_model
+from server.hosting import HttpError
+from server.inference.engine import Engine
+from server.inference.sampling import sample
+from server.inference.sequence import Sampling, Sequence, Token
+from tests.support import (
+    PACKABLE,
+    PRETRAINED,
+    UNPACKABLE,
+    VOCAB,
+    plain_logprobs,
+    tiny_model,
+    tiny_tokenizer,
+    tuned_model,
+)
+
+TOKENIZER = tiny_tokenizer()
+
+
+@pytest.fixture
+def start():
+    engines = []
+
+    def start(model, max_sequences=64, cache_bytes=2**28):
+        engines.append(Engine(model, max_sequences, cache_bytes))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+def generate(engine, prompts, lengths, tokenizer=TOKENIZER, seed=0, **sampling):
+    inbox = queue.Queue()
+    engine.submit(
+        [
+            Sequence(i, prompt, Sampling(max_tokens=length, **sampling), seed + i, tokenizer, inbox.put)
+            for i, (prompt, length) in enumerate(zip(prompts, lengths, strict=True))
+        ]
+    )
+    return sorted((inbox.get(timeout=200) for _ in prompts), key=lambda piece: piece.index)
+
+
+def ids_of(piece):
+    return [token.id for token in piece.tokens]
+
+
+def by_transformers(model, prompt, length, end=None):
+    model.generation_config.eos_token_id = end
+    ids = torch.tensor([prompt], device=model.device)
+    return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=length)[
+        0, len(prompt) :
+    ].tolist()
+
+
+def mixed_requests():
+    rng = random.Random(0)
+    stem = rng.choices(range(2, VOCAB), k=330)
+    prompts = [
+        stem[: rng.choice([0, 3, 12, 330])] + rng.choices(range(2, VOCAB), k=rng.randint(1, 9))
+        for _ in range(9)
+    ]
+    prompts += [prompts[0], prompts[0], stem[:5], stem[:2] + stem]
+    return prompts, [rng.randint(1, 14) for _ in prompts]
+
+
+@pytest.mark.parametrize("kind", PACKABLE | UNPACKABLE)
+def test_batched_greedy_decoding_equals_transformers(kind, start, caplog):
+    prompts, lengths = mixed_requests()
+    stock = tiny_model(kind)
+    expected = [by_transformers(stock, *pair) for pair in zip(prompts, lengths, strict=True)]
+    # With few rows, prompts join while others decode. The second round starts from finished sequences.
+    for engine in (start(tuned_model(kind)), start(tuned_model(kind), max_sequences=3)):
+        for _ in range(2):
+            assert [ids_of(piece) for piece in generate(engine, prompts, lengths, temperature=0)] == expected
+    assert ("no KV cache" in caplog.text) == (kind in UNPACKABLE)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("cache_bytes", [2**28, 200_000])
+def test_logprobs_are_those_of_the_temperature_whatever_the_cache_holds(device, cache_bytes, start):
+    prompts, lengths = mixed_requests()
+    engine = start(tiny_model("mistral").to(device), cache_bytes=cache_bytes)
+    stock = tiny_model("mistral")
+    pieces = generate(engine, prompts, [length * 12 for length in lengths], temperature=0.7)
+    for prompt, piece in zip(prompts, pieces, strict=True):
+        expected = plain_logprobs(stock, prompt, ids_of(piece), 0.7)
+        assert [token.logprob for token in piece.tokens] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_greedy_decoding_of_a_pretrained_model_equals_transformers(start):
+    tokenizer = load_tokenizer(PRETRAINED)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(model_folder(PRETRAINED), dtype=torch.float32)
+    questions = ["What is the capital of France?", "Name three colours, and say which is the warmest.", "Hi"]
+    prompts = [encode(tokenizer, render_chat(tokenizer, [{"role": "user", "content": q}])) for q in questions]
+    engine = start(load_model(PRETRAINED, torch.device("cpu"), torch.float32))
+    pieces = generate(engine, prompts, [16] * 3, tokenizer, temperature=0, end_ids=frozenset([2]))
+    assert [ids_of(piece) for piece in pieces] == [by_transformers(stock, ids, 16, end=2) for ids in prompts]
+    assert "Paris" in pieces[0].text
+
+
+def test_a_group_shares_one_prefill_even_when_its_members_come_one_by_one(start):
+    engine, prompt = start(tuned_model()), list(range(2, 202))
+    generate(engine, [prompt] * 8, [1] * 8)
+    assert engine.computed_tokens == 200 + 7
+    assert generate(engine, [[*prompt[:150], 7, 7]], [1])[0].cached_tokens == 150
+
+
+def test_a_seed_gives_one_reply_whatever_else_is_running(start):
+    engine = start(tuned_model())
+    together = generate(engine, [[5, 6]] * 6, [10] * 6)
+    assert ids_of(generate(engine, [[5, 6]], [10], seed=4)[0]) == ids_of(together[4]) != ids_of(together[3])
+
+
+def test_a_swap_in_the_middle_of_a_reply_leaves_nothing_of_the_old_weights(start, tmp_path):
+    old, new, prompt = tiny_model(), tiny_model(seed=1), list(range(2, 40))
+    new.save_pretrained(tmp_path)
+    engine, inbox = start(tuned_model()), queue.Queue()
+    generate(engine, [prompt], [3])  # this prefix is now in the cache
+
+    def swap_after_five(piece):
+        inbox.put(piece)
+        if piece.start == 4:
+            engine.load(tmp_path)
+
+    engine.submit([Sequence(0, prompt, Sampling(max_tokens=12), 0, TOKENIZER, swap_after_five, stream=True)])
+    tokens = [inbox.get(timeout=60).tokens[0] for _ in range(12)]
+    before, after = (
+        plain_logprobs(model, prompt, [t.id for t in tokens], 1).tolist() for model in (old, new)
+    )
+    assert [token.logprob for token in tokens] == pytest.approx(before[:5] + after[5:], abs=1e-4)
+
+
+def test_weights_that_do_not_fit_change_nothing(start, tmp_path):
+    tiny_model(seed=1, intermediate_size=32).save_pretrained(tmp_path)
+    model = tuned_model()
+    with pytest.raises(HttpError, match="has the shape"):
+        start(model).load(tmp_path).result()
+    torch.testing.assert_close(model.state_dict(), tiny_model().state_dict())
+
+
+def test_a_failed_pass_fails_its_requests_and_the_engine_goes_on(start):
+    model, inbox = tuned_model(), queue.Queue()
+    engine = start(model)
+    hook = model.lm_head.register_forward_hook(lambda *call: call[-1] * torch.nan)
+    engine.submit([Sequence(0, [5], Sampling(max_tokens=3), 0, TOKENIZER, inbox.put)])
+    assert isinstance(inbox.get(timeout=60), FloatingPointError)
+    hook.remove()
+    assert len(generate(engine, [[5]], [3])[0].tokens) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.1, 0.0, 0.6, 0.3]),
+        ({"temperature": 0.5}, [1 / 46, 0, 36 / 46, 9 / 46]),
+        ({"top_k": 2}, [0, 0, 2 / 3, 1 / 3]),
+        ({"top_p": 0.5}, [0, 0, 1, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probabilities_that_are_reported(settings, expected):
+    count = 1380
+    logits = torch.tensor([0.1, 0.0, 0.6, 0.3]).log().expand(count, 4)
+    draws = [(index + 0.5) / count for index in range(count)]
+    tokens = sample(logits, [Sampling(max_tokens=1, **settings)] * count, draws, "")
+    counts = collections.Counter(token.id for token in tokens)
+    assert [counts[token] / count for token in range(4)] == pytest.approx(expected)
+    assert [torch.e**token.logprob for token in tokens] == pytest.approx(
+        [expected[t.id] for t in tokens], 1e-5
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "text", "through", "reasons"),
+    [
+        ({"stop": ("he q", "fox")}, "é t", "é the q", ("stop", "he q")),
+        ({"end_ids": frozenset([0, 1])}, "é the quick fox", "é the quick fox<start>", ("stop", None)),
+        ({"stop_ids": frozenset([1])}, "é the quick fox", "é the quick fox<start>", ("stop", 1)),
+        ({"stop": ("foxes",)}, "é the quick fox!", "é the quick fox<start>!", ("length", None)),
+    ],
+)
+def test_how_a_reply_ends(stream, settings, text, through, reasons):
+    script, pieces = encode(TOKENIZER, "é the quick fox<start>!"), []
+    sequence = Sequence(
+        0, [5], Sampling(max_tokens=len(script), **settings), 0, TOKENIZER, pieces.append, stream
+    )
+    while not sequence.done:
+        sequence.append(Token(script[len(sequence.ids) - 1], -1.0))
+    assert "".join(piece.text for piece in pieces) == text
+    sent = [token for piece in pieces for token in ids_of(piece)]
+    assert through in TOKENIZER.decode(sent)
+    assert through not in TOKENIZER.decode(sent[:-1])
+    assert (pieces[-1].finish_reason, pieces[-1].stop_reason) == reasons

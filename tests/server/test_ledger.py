@@ -1,0 +1,140 @@
+import sqlite3
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from envlib import DistaffError, ScoredDataGroup
+from envlib.protocol import EnvInfo, TrainerInfo
+from server.hosting import HttpError
+from server.ledger import Ledger
+from tests.support import group_of
+
+
+def trainer(**changes):
+    usual = {"step": 0, "steps": 50, "groups_per_step": 2, "max_tasks_per_step": 5, "max_staleness": 0}
+    return TrainerInfo(**{"model": "m", "vocab_size": 100} | usual | changes)
+
+
+def opened(path=":memory:", **changes):
+    ledger = Ledger(path)
+    ledger.register_env(EnvInfo(name="toy"))
+    ledger.register_trainer(trainer(**changes))
+    ledger.publish(changes.get("step", 0), evaluate=False)
+    ledger.admit()
+    return ledger
+
+
+def answer(ledger, rewards=(0, 1)):
+    for ticket in ledger.tickets("toy"):
+        ledger.add(group_of(rewards, ticket, version=ledger.run["version"]))
+    ledger.admit()
+
+
+def keys(batch):
+    return [int(ScoredDataGroup.model_validate_json(body).key) for body in batch[1]]
+
+
+@pytest.mark.parametrize(("staleness", "steps", "tickets"), [(0, 50, 2), (2, 50, 6), (2, 2, 4)])
+def test_no_ticket_is_issued_for_work_that_could_not_be_used(staleness, steps, tickets):
+    ledger = opened(max_staleness=staleness, steps=steps)
+    assert ledger.tickets("toy") == list(range(tickets))
+    answer(ledger)
+    assert keys(ledger.lease(1)) == [0, 1]
+    ledger.admit()
+    assert ledger.tickets("toy") == []
+
+
+def test_a_group_without_variance_is_counted_and_replaced():
+    ledger = opened()
+    ledger.add(group_of([1, 1], 0))
+    ledger.add(group_of([1, 0], 1))
+    assert ledger.lease(1) is None
+    answer(ledger)
+    batch = ledger.lease(1)
+    assert keys(batch) == [1, 2]
+    assert [outcome.dropped for outcome in batch[0]] == ["no_signal", None, None]
+
+
+@pytest.mark.parametrize("useful", [0, 1])
+def test_a_step_does_not_sample_for_ever(useful):
+    ledger = opened()
+    ledger.add(group_of([0, useful], 0))
+    while (batch := ledger.lease(1)) is None:
+        answer(ledger, [0, 0])
+    assert (len(batch[0]), len(batch[1])) == (5, useful)
+
+
+def test_a_group_from_old_weights_is_dropped_as_stale():
+    ledger = opened(step=3)
+    ledger.add(group_of([0, 1], 0, version=2))
+    while (batch := ledger.lease(4)) is None:
+        answer(ledger)
+    assert keys(batch) == [1, 2]
+    assert ledger.counts()[1] == {"stale": 1}
+
+
+def test_posting_twice_stores_once():
+    ledger = opened()
+    assert [ledger.add(group_of([0, 1], 0)) for _ in range(2)] == [True, False]
+    assert ledger.counts()[0]["queued"] == 1
+
+
+def test_after_a_crash_the_steps_past_the_checkpoint_get_the_same_batches(tmp_path):
+    ledger, batches = opened(tmp_path / "db"), {}
+    for step in (1, 2, 3):
+        answer(ledger)
+        batches[step] = ledger.lease(step)
+        ledger.publish(step, evaluate=False)
+        ledger.admit()
+    ledger.commit(1)
+    again = opened(tmp_path / "db", step=1)
+    assert again.counts()[0] == {"sampling": 2, "queued": 0, "leased": 4, "trained": 2, "dropped": 0}
+    assert [again.lease(2), again.lease(3)] == [batches[2], batches[3]]
+    with pytest.raises(HttpError, match="checkpoint at step 1"):
+        again.register_trainer(trainer())
+    with pytest.raises(HttpError, match="a run of 'm'"):
+        again.register_trainer(trainer(model="other", step=1))
+
+
+def test_environments_mix_by_weight():
+    ledger = opened(envs=2, groups_per_step=8, max_tasks_per_step=8)
+    assert ledger.tickets("toy") == []
+    ledger.register_env(EnvInfo(name="heavy", weight=3))
+    ledger.admit()
+    assert (len(ledger.tickets("toy")), len(ledger.tickets("heavy"))) == (2, 6)
+
+
+def test_a_newer_store_is_refused(tmp_path):
+    sqlite3.connect(tmp_path / "db").execute("PRAGMA user_version = 2")
+    with pytest.raises(DistaffError, match="has format 2"):
+        Ledger(tmp_path / "db")
+
+
+@settings(deadline=None)
+@given(st.randoms(), st.integers(0, 3), st.sets(st.integers(0, 30)))
+def test_in_any_order_of_arrival_each_task_is_accounted_for_once(rng, staleness, flat):
+    ledger, step, used, began = opened(max_staleness=staleness, steps=6), 0, [], {}
+    while step < 6:
+        ledger.admit()
+        began = dict.fromkeys(ledger.tickets("toy"), step) | began
+        if (tickets := ledger.tickets("toy")) and rng.random() < 0.7:
+            ticket = rng.choice(tickets)
+            ledger.add(group_of([0, ticket not in flat], ticket, version=began[ticket]))
+        elif (batch := ledger.lease(step + 1)) is None:
+            began = dict.fromkeys(ledger.tickets("toy"), step) | began
+            ticket = ledger.tickets("toy")[0]  # a trainer that waits always waits for something
+            ledger.add(group_of([0, ticket not in flat], ticket, version=began[ticket]))
+        elif not batch[1]:
+            break
+        else:
+            assert all(step - began[key] <= staleness for key in keys(batch))
+            step, used = step + 1, used + keys(batch)
+            ledger.publish(step, evaluate=False)
+    states, reasons = ledger.counts()
+    assert len(set(used)) == len(used) == states["leased"]
+    assert sum(states.values()) == ledger.env("toy")["next_ticket"]
+    assert Counter(reasons).total() == states["dropped"]
+    if staleness == 0:
+        assert used == [ticket for ticket in range(100) if ticket not in flat][: len(used)]

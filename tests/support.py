@@ -1,0 +1,204 @@
+"""Tiny models, real servers on loopback, and real commands, for the tests to share."""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import uvicorn
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from envlib import Completion, Episode, ScoredDataGroup
+from envlib.episode import merge_calls
+from modellib.onednn import use_onednn
+from server.hosting import listen
+
+ROOT = Path(__file__).parent.parent
+TOY = ROOT / "tests" / "toy_env.py"
+MEMAGENT = ROOT / "environments" / "memagent.py"
+DISTAFF = Path(sys.executable).with_name("distaff")
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 300
+
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 0,
+}
+# Each is a model type and what sets it apart.
+PACKABLE = {
+    "llama": {"tie_word_embeddings": True, "attention_dropout": 0.5},
+    "qwen3": {},
+    "qwen2": {},
+    "mistral": {"sliding_window": 7},
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+UNPACKABLE = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "gemma2": {"sliding_window": 5}}
+
+
+def tiny_model(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | (PACKABLE | UNPACKABLE)[kind] | changes)
+    attention = "eager" if kind == "gemma2" else None
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def tuned_model(kind="llama", seed=0, **changes):
+    """As the product loads it. `tiny_model` is the untouched one to compare with."""
+    model = tiny_model(kind, seed, **changes)
+    use_onednn(model)
+    return model
+
+
+def tiny_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<end>", "<start>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "user assistant the quick brown fox jumps over the lazy dog and writes notes about the password"
+    core.train_from_iterator([text], trainer)
+    template = (
+        "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", chat_template=template
+    )
+
+
+def save_tiny(folder, kind="llama", seed=0, **changes):
+    tiny_model(kind, seed, **changes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def plain_logprobs(model, prompt, reply, temperature):
+    """The slow and obvious way: one sequence, stock attention, all the logits."""
+    logits = model(torch.tensor([prompt + reply], device=model.device), use_cache=False).logits[0]
+    return (logits[len(prompt) - 1 : -1].float() / temperature).log_softmax(-1)[range(len(reply)), reply]
+
+
+def completion(prompt, reply, version=0, logprobs=None):
+    return Completion(
+        text="",
+        prompt_ids=prompt,
+        token_ids=reply,
+        logprobs=logprobs or [-5.0] * len(reply),
+        versions=[version] * len(reply),
+        finish_reason="stop",
+    )
+
+
+def group_of(rewards, key="0", env="toy", version=0):
+    traces = merge_calls([([], completion([5, 6], [7, 8], version))])
+    group = ScoredDataGroup.from_episodes([Episode(reward=r, traces=traces) for r in rewards], 1.0)
+    group.env, group.key = env, str(key)
+    return group
+
+
+def awkward_groups(seed=0, prompt_length=20):
+    """Groups of unequal size with shared prompts, equal replies, a reply that is another's prefix,
+    episodes of several rows, rows of several turns, and two temperatures."""
+    rng = random.Random(seed)
+
+    def ids(count):
+        return [rng.randrange(2, VOCAB) for _ in range(count)]
+
+    system, groups = ids(4), []
+    for size, temperature in [(5, 0.7), (3, 1.3)]:
+        prompt, common = system + ids(prompt_length), ids(6)
+        episodes = []
+        for reply in [common, common[:3], common, common[:2] + ids(9), ids(1)][:size]:
+            calls = [completion(prompt, reply)]
+            if len(episodes) % 2:
+                calls.append(completion(prompt + reply + ids(3), ids(4)))
+            calls += [
+                completion(prompt[:9] + ids(5), ids(rng.randint(1, 5))) for _ in range(len(episodes) % 3)
+            ]
+            episodes.append(Episode(reward=rng.random(), traces=merge_calls(([], call) for call in calls)))
+        groups.append(ScoredDataGroup.from_episodes(episodes, temperature))
+    return groups
+
+
+@contextlib.contextmanager
+def serving(app, port=0):
+    with listen(port) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def free_port():
+    with listen(0) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+@contextlib.contextmanager
+def started(*command, cwd=None):
+    process = subprocess.Popen(
+        list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def finished(*command, cwd=None):
+    """The exit status and all the output of a command."""
+    with started(*command, cwd=cwd) as process:
+        output = process.communicate(timeout=500)[0]
+    return process.returncode, output
+
+
+def json_lines(path):
+    return (
+        [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]] if Path(path).exists() else []
+    )
+
+
+def real_data(name):
+    """Real rows keep their own licences, so they are not in the repository."""
+    path = Path(os.environ.get("DISTAFF_TEST_DATA", ROOT.parent / "shared" / "data")) / name
+    if not path.exists():
+        pytest.skip(f"{name} is absent: set DISTAFF_TEST_DATA to a folder that has it")
+    return path

@@ -1,0 +1,153 @@
+"""Every fast gradient against the one from single sequences on an untouched model."""
+
+import statistics
+
+import pytest
+import torch
+
+from envlib.config import TrainerConfig
+from envlib.rundir import checkpoint_path, list_checkpoints
+from modellib.loading import load_model
+from tests.support import PACKABLE, UNPACKABLE, awkward_groups, tiny_model, tiny_tokenizer, tuned_model
+from trainer import checkpoints
+from trainer.learner import Learner, Means
+
+
+def flat_gradient(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters()]).cpu()
+
+
+def gradient(model, groups, reference=None, **settings):
+    learner = Learner(model, TrainerConfig(**{"dtype": "float32"} | settings), reference)
+    passes = learner.plan(groups)
+    learner.backward(passes, 0, Means())
+    return flat_gradient(model), len(passes)
+
+
+def obvious_gradient(model, groups, reference=None, kl_coef=0.0):
+    """GRPO by token, written out with none of the trainer's code."""
+    total = sum(label != -100 for group in groups for mask in group.masks for label in mask)
+    for group in groups:
+        rewards = list(dict(zip(group.episodes, group.scores, strict=True)).values())
+        for tokens, mask, score, sampled in zip(
+            group.tokens, group.masks, group.scores, group.inference_logprobs, strict=True
+        ):
+            ids, trained = torch.tensor(tokens), torch.tensor(mask[1:]) != -100
+
+            def logprobs(net, ids=ids, trained=trained, temperature=group.temperature):
+                logits = net(ids[None], use_cache=False).logits[0, :-1] / temperature
+                return logits.log_softmax(-1).gather(1, ids[1:, None])[trained, 0]
+
+            new = logprobs(model)
+            advantage = (score - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
+            loss = -advantage * new * (new.detach() - torch.tensor(sampled[1:])[trained]).exp().clamp(max=2)
+            if reference:
+                difference = new - logprobs(reference).detach()
+                loss = loss + kl_coef * ((-difference).exp() + difference - 1).clamp(max=10)
+            (loss.sum() / total).backward()
+    return flat_gradient(model)
+
+
+def error(found, expected):
+    assert expected.norm() > 0
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("kind", PACKABLE)
+@pytest.mark.parametrize("prompt_length", [20, 600])
+def test_the_trees_gradient_equals_the_padded_one(kind, prompt_length, caplog):
+    groups = awkward_groups(prompt_length=prompt_length)
+    tree, _ = gradient(tuned_model(kind), groups)
+    padded, _ = gradient(tuned_model(kind), groups, prefix_tree=False)
+    assert "padded rows" not in caplog.text
+    assert error(tree, padded) < 1e-4
+    assert error(tree, obvious_gradient(tiny_model(kind), groups)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", UNPACKABLE)
+def test_a_model_that_cannot_use_the_tree_falls_back_aloud(kind, caplog):
+    found, _ = gradient(tuned_model(kind), awkward_groups())
+    assert "training on padded rows" in caplog.text
+    assert error(found, obvious_gradient(tiny_model(kind), awkward_groups())) < 1e-4
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+@pytest.mark.parametrize("aggregation", ["token", "episode"])
+def test_the_gradient_does_not_depend_on_the_micro_batch_size(prefix_tree, aggregation):
+    settings = {"prefix_tree": prefix_tree, "aggregation": aggregation, "algorithm": "rloo"}
+    results = [
+        gradient(tuned_model(), awkward_groups(), micro_batch_tokens=n, **settings) for n in (9999, 70, 1)
+    ]
+    assert 1 == results[0][1] < results[1][1] < results[2][1]
+    assert max(error(found, results[0][0]) for found, _ in results[1:]) < 1e-5
+
+
+def test_the_kl_term_pulls_towards_the_reference():
+    found, _ = gradient(tuned_model(), awkward_groups(), tuned_model(seed=1), kl_coef=0.3)
+    assert error(found, obvious_gradient(tiny_model(), awkward_groups(), tiny_model(seed=1), 0.3)) < 1e-4
+    assert error(found, obvious_gradient(tiny_model(), awkward_groups())) > 0.1
+
+
+def test_the_head_runs_only_where_there_is_a_loss():
+    model, groups, seen = tuned_model(), awkward_groups(prompt_length=600), []
+    learner = Learner(model, TrainerConfig())
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: seen.append(logits[..., 0].numel()))
+    learner.step(groups, 0)
+    assert 0 < max(seen) < sum(label != -100 for group in groups for mask in group.masks for label in mask)
+
+
+def test_clipping_acts_from_the_second_update_of_a_step():
+    def clipped(updates):
+        config = TrainerConfig(updates_per_step=updates, learning_rate=1e-2)
+        return Learner(tuned_model(), config).step(awkward_groups(), 0)["train/clip_fraction"]
+
+    assert clipped(1) == 0 < clipped(2)
+
+
+def test_small_updates_survive_bf16_arithmetic():
+    model = tuned_model()
+    before = model.lm_head.weight.clone()
+    Learner(model, TrainerConfig(dtype="bfloat16", learning_rate=1e-6)).step(awkward_groups(), 0)
+    assert model.dtype == torch.float32
+    assert (model.lm_head.weight != before).float().mean() > 0.9
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
+    model = tuned_model()
+    model.lm_head.weight.register_hook(lambda grad: grad * torch.nan)
+    assert Learner(model, TrainerConfig()).step(awkward_groups(), 0)["train/skipped_updates"] == 1
+    assert torch.equal(model.lm_head.weight, tiny_model().lm_head.weight)
+
+
+def test_the_gap_tells_fresh_tokens_from_stale_ones():
+    fresh, stale = (Learner(tuned_model(), TrainerConfig()).step(awkward_groups(), v) for v in (0, 1))
+    assert fresh["train/logprob_gap"] == stale["train/logprob_gap_stale"] > 0.1
+    assert "train/logprob_gap" not in stale
+
+
+def test_a_step_after_a_checkpoint_equals_one_with_no_break(tmp_path):
+    config = TrainerConfig(learning_rate=1e-2, weight_decay=0.1)
+    unbroken = Learner(tuned_model(), config)
+    for step in (1, 2):
+        unbroken.step(awkward_groups(step), 0)
+        checkpoints.save(tmp_path, step, "tiny", unbroken.model, tiny_tokenizer(), unbroken.optimizer)
+    first = checkpoint_path(tmp_path, 1)
+    resumed = Learner(load_model(str(first), torch.device("cpu"), torch.float32), config)
+    checkpoints.load_optimizer(first, resumed.model, resumed.optimizer)
+    resumed.step(awkward_groups(2), 0)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+    (tmp_path / "checkpoints" / ".partial").mkdir()
+    checkpoints.prune(tmp_path, keep=1)
+    assert [checkpoints.read_step(path, "tiny") for path in list_checkpoints(tmp_path)] == [2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
+def test_the_trees_gradient_on_a_gpu(kind):
+    groups = awkward_groups(prompt_length=600)
+    expected = obvious_gradient(tiny_model(kind), groups)
+    assert error(gradient(tiny_model(kind).cuda(), groups)[0], expected) < 1e-4
+    tree, rows = (
+        gradient(tiny_model(kind).cuda(), groups, dtype="bfloat16", prefix_tree=on)[0] for on in (1, 0)
+    )
+    assert error(tree, expected) < 2 * error(rows, expected)
