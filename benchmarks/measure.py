@@ -18,7 +18,7 @@ def main(command: list[str]) -> int:
             )
         time.sleep(POLL_SECONDS)
     print(f"{time.monotonic() - began:.0f} s, peak {peak / 2**30:.2f} GiB")
-    return process.wait()
+    return process.returncode
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from envlib.config import APIServerConfig
 from envlib.episode import Completion
 from envlib.errors import DistaffError, PromptTooLong, Unreachable
+from envlib.tickets import current_ticket
 from envlib.transport import inference_server
 
 if TYPE_CHECKING:
@@ -112,14 +113,21 @@ class InferenceClient:
 
     async def chat_completion(self, *, split: str = "train", **request: Any) -> Any:
         """`openai`'s `chat.completions.create`, for Atropos's hooks. The call is not recorded."""
-        return await self._openai.chat.completions.create(**self._defaults(split) | request)
+        return await self._openai.chat.completions.create(**self._filled(request, split))
 
     async def completion(self, *, split: str = "train", **request: Any) -> Any:
         """`openai`'s `completions.create`, for Atropos's hooks. The call is not recorded."""
-        return await self._openai.completions.create(**self._defaults(split) | request)
+        return await self._openai.completions.create(**self._filled(request, split))
 
-    def _defaults(self, split: str) -> dict[str, Any]:
-        return {"model": self.model.name, "temperature": self._temperature if split == "train" else 0.0}
+    def _filled(self, request: dict[str, Any], split: str) -> dict[str, Any]:
+        training = split == "train"
+        request.setdefault("model", self.model.name)
+        request.setdefault("temperature", self._temperature if training else 0.0)
+        if training and request["temperature"]:
+            if request.get("top_p") not in (None, 1):
+                raise DistaffError("top_p skews sampling in a way that the trainer cannot see. Leave it out")
+            current_ticket.get().temperatures.append(request["temperature"])
+        return request
 
     @cached_property
     def _openai(self) -> "openai.AsyncOpenAI":

@@ -65,8 +65,8 @@ class Driver:
         fields = dict(result)
         given = result.model_fields_set if isinstance(result, ScoredDataGroup) else fields
         if "temperature" not in given:
-            sampling = fields.get("generation_params") or {}
-            fields["temperature"] = sampling.get("temperature", self.env.config.temperature)
+            sampled_at = next(iter(current_ticket.get().temperatures), self.env.config.temperature)
+            fields["temperature"] = (fields.get("generation_params") or {}).get("temperature", sampled_at)
         group = ScoredDataGroup.model_validate(fields)
         group.check()
         return group

@@ -93,8 +93,11 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     node: Any = values
     *parents, leaf = key.split(".")
     for part in parents:
-        if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
-            node = node[int(part)]
+        entries = node if isinstance(node, list) else [node]  # one environment needs no list around it
+        if part.isdecimal():
+            if int(part) >= len(entries):
+                raise DistaffError(f"--set {key}: the entries are numbered from 0 to {len(entries) - 1}")
+            node = entries[int(part)]
         else:
             node = _as_map(node, key).setdefault(part, {})
     _as_map(node, key)[leaf] = value

@@ -2,7 +2,7 @@
 
 import random
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 
@@ -12,6 +12,8 @@ class Ticket:
     number: int = 0
     version: int | None = None
     """The weights that the trainer had published when the task began. `None` if there is no trainer."""
+    temperatures: list[float] = field(default_factory=list)
+    """Those of the calls that bypass `Policy`. The trainer must score a reply at the one that sampled it."""
 
 
 # Atropos's hooks take no such argument, so it reaches them through the context of their asyncio task.

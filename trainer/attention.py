@@ -59,13 +59,10 @@ class FlexLayout:
     ) -> Tensor:
         if window not in self._masks:
             self._masks[window] = self._block_mask(window)
-        attention = _compiled(flex_attention, None) if query.is_cuda else flex_attention
+        attention: Any = _compiled(flex_attention, None) if query.is_cuda else flex_attention
         # Under autocast, rotary embeddings leave queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        output: Any = attention(
-            query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True
-        )
-        return output
+        return attention(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True)
 
     def _block_mask(self, window: int | None) -> BlockMask:
         ends, depths = self._ends, self.depths

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 from fastapi import APIRouter, FastAPI
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from envlib.config import InferenceConfig, loopback_url
 from envlib.errors import DistaffError
@@ -32,7 +32,7 @@ class WeightsPath(BaseModel):
 
 class Rpc(BaseModel):
     method: Literal["reload_weights"]
-    kwargs: WeightsPath
+    arguments: WeightsPath = Field(alias="kwargs")
 
 
 class NewVersion(BaseModel):
@@ -107,7 +107,7 @@ def _control_routes(engine: Engine) -> APIRouter:
 
     @routes.post("/collective_rpc")
     async def reload_weights(rpc: Rpc) -> dict[str, list[None]]:
-        await asyncio.wrap_future(engine.load(rpc.kwargs.weights_path))
+        await asyncio.wrap_future(engine.load(rpc.arguments.weights_path))
         return {"results": [None]}
 
     @routes.post("/reset_prefix_cache")

@@ -151,7 +151,7 @@ class InAtroposStyle(BaseEnv):
 
     async def collect_trajectories(self, item):
         chat = [{"role": "user", "content": item}]
-        replies = await self.server.chat_completion(messages=chat, n=2, max_tokens=4)
+        replies = await self.server.chat_completion(messages=chat, n=2, max_tokens=4, temperature=1.2)
         group = ScoredDataGroup()
         group["tokens"], group["masks"], group["scores"] = [], [], []
         for choice in replies.choices:
@@ -175,7 +175,7 @@ class InAtroposStyle(BaseEnv):
 async def test_the_atropos_hooks(inference_url):
     driver = await driver_of(inference_url, base=InAtroposStyle)
     group, from_backlog = await driver.group(0), await driver.group(1)
-    assert (group.scores, group.temperature, group.metrics) == ([0, 1], 0.7, {"own": 2})
+    assert (group.scores, group.temperature, group.metrics) == ([0, 1], 1.2, {"own": 2})
     assert (
         tiny_tokenizer().decode(group.tokens[0][: group.masks[0].count(-100)]).endswith("<start>assistant\n")
     )
