@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The versions that the tests and the measured figures ran on.
 TORCH := torch==2.13.0
+TRANSFORMERS := transformers==5.27.1
 
 .PHONY: demo test lint format bench docs
 
@@ -35,5 +37,5 @@ docs: .venv/.ready
 		|| $(BIN)/pip install -q --retries 1 '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu \
 		|| true; \
 	fi
-	$(BIN)/pip install -q '$(TORCH)' -e '.[dev]'
+	$(BIN)/pip install -q '$(TORCH)' '$(TRANSFORMERS)' -e '.[dev]'
 	touch $@

@@ -44,7 +44,6 @@ def resolve(
     """An environment's settings: `config_init`'s, then what the run implies, then those given."""
     config, servers = cls.config_init()
     implied = {"rollout_server_url": run.api_url} if run.api.port else {}
-    implied |= {"tokenizer_name": run.model} if run.model else {}
     values = _given(config) | implied | {key: value for key, value in env.items() if key != "type"}
     server = _given(servers[0]) if servers else {}
     server |= {"base_url": f"{run.inference_url}/v1"} if run.inference.port else {}

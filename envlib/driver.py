@@ -7,7 +7,7 @@ from typing import Any
 from envlib.config import BaseEnvConfig
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, Unreachable
-from envlib.group import ScoredDataGroup
+from envlib.group import ScoredDataGroup, is_number
 from envlib.tickets import Ticket, current_ticket
 
 log = logging.getLogger("distaff")
@@ -53,7 +53,11 @@ class Driver:
         await self.env.evaluate()
         found = dict(self.env.eval_metrics) | await self._logged()
         self.env.eval_metrics = []
-        return {name.removeprefix("eval/"): value for name, value in found.items()}
+        if unusable := [name for name, value in found.items() if not is_number(value)]:
+            log.warning("these evaluation metrics are not finite numbers, and are left out: %s", unusable)
+        return {
+            name.removeprefix("eval/"): float(value) for name, value in found.items() if name not in unusable
+        }
 
     async def _collect(self) -> ScoredDataGroup:
         item = self._backlog.popleft() if self._backlog else await self.env.get_next_item()

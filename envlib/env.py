@@ -3,8 +3,6 @@
 import asyncio
 import dataclasses
 import logging
-import math
-import numbers
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from statistics import fmean
@@ -15,7 +13,7 @@ from envlib.client import InferenceClient
 from envlib.config import APIServerConfig, BaseEnvConfig
 from envlib.episode import Episode
 from envlib.errors import DistaffError, Unreachable
-from envlib.group import ScoredDataGroup, mean_metrics
+from envlib.group import ScoredDataGroup, is_number, mean_metrics
 from envlib.policy import Policy
 from envlib.pretrained import load_tokenizer
 from envlib.tickets import current_ticket, task_index
@@ -62,7 +60,13 @@ class BaseEnv:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.config.tokenizer_name or self.server.model.source)
+        if self.config.tokenizer_name:
+            return load_tokenizer(self.config.tokenizer_name)
+        source = self.server.model.source
+        try:
+            return load_tokenizer(source)
+        except DistaffError as error:
+            raise DistaffError(f"set env.tokenizer_name to the served model's tokenizer: {error}") from None
 
     @classmethod
     def cli(cls) -> None:
@@ -120,7 +124,7 @@ class BaseEnv:
     async def wandb_log(self, wandb_metrics: dict[str, Any] | None = None) -> None:
         """Called after each group and evaluation. Numbers passed up to here join the run's metrics."""
         for name, value in (wandb_metrics or {}).items():
-            if isinstance(value, numbers.Real) and math.isfinite(value):
+            if is_number(value):
                 self._logged[name] = float(value)
 
     # What the hooks share.
@@ -130,7 +134,7 @@ class BaseEnv:
 
     def _tasks(self, split: Split) -> Sequence[Any]:
         if split not in self._splits:
-            tasks = self.tasks(split)
+            tasks = type(self).tasks(self, split)  # an author may well keep a list in `self.tasks`
             self._splits[split] = tasks if hasattr(tasks, "__getitem__") else list(tasks)
         return self._splits[split]
 

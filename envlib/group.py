@@ -1,6 +1,7 @@
 """`ScoredDataGroup`: the episodes of one task, as they go over the wire and onto disk."""
 
 import math
+import numbers
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -133,6 +134,10 @@ class ScoredDataGroup(BaseModel):
 def all_equal(rewards: Sequence[float]) -> bool:
     """Rewards that differ only by rounding, such as 0.1 + 0.2 and 0.3, are equal."""
     return not rewards or math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def mean_metrics(many: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -34,8 +34,9 @@ def resolve_environments(run: RunConfig) -> dict[str, Environment]:
         if not isinstance(entry.get("type"), str):
             raise DistaffError(f"env.type must be a .py file, a module, or one of: {', '.join(_shipped())}")
         cls = _find_class(entry["type"])
+        settings = {"tokenizer_name": run.model} | entry | {"rollout_server_url": run.api_url}
         server = {"base_url": f"{run.inference_url}/v1", "model_name": None}
-        config, servers = resolve(cls, run, entry | {"rollout_server_url": run.api_url}, server)
+        config, servers = resolve(cls, run, settings, server)
         if (name := env_name(cls, config)) in found:
             raise DistaffError(f"two environments are called '{name}'. Give each its own env.name")
         found[name] = Environment(entry["type"], cls, config, servers)
@@ -69,8 +70,8 @@ def _import(source: str) -> ModuleType:
     try:
         if source.endswith(".py"):
             return _import_file(Path(source).resolve())
-        if source in _shipped():
-            return importlib.import_module(f"environments.{source}")
+        if source.lower() in _shipped():
+            return importlib.import_module(f"environments.{source.lower()}")
         _search_last(Path.cwd())
         return importlib.import_module(source)
     except Exception as error:  # the author's code can raise anything

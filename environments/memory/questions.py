@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +63,14 @@ def _question(row: Row, index: int) -> Question:
         raise DistaffError(f"{row.where}: each answer must be text or a number, but they are {answers!r:.60}")
     document = _document(row, _field(row, "context", "metadata.context"))
     identity = row.fields.get("_id", row.fields.get("id", index))
-    return Question(identity, text.strip(), tuple(str(answer).strip() for answer in answers), document)
+    return Question(
+        identity, _composed(text), tuple(_composed(str(answer)) for answer in answers), _composed(document)
+    )
+
+
+def _composed(text: str) -> str:
+    """Some systems save an accent apart from its letter. No reply would ever equal such an answer."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _field(row: Row, *paths: str) -> Any:

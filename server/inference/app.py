@@ -5,11 +5,11 @@ import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from fastapi import APIRouter, FastAPI
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, Body, FastAPI
+from pydantic import BaseModel
 
 from envlib.config import InferenceConfig, loopback_url
 from envlib.errors import DistaffError
@@ -28,11 +28,6 @@ UNSTATED_CONTEXT = 8192
 
 class WeightsPath(BaseModel):
     weights_path: Path
-
-
-class Rpc(BaseModel):
-    method: Literal["reload_weights"]
-    arguments: WeightsPath = Field(alias="kwargs")
 
 
 class NewVersion(BaseModel):
@@ -54,6 +49,10 @@ def serve_inference(name: str, config: InferenceConfig, listener: socket.socket)
 def load(name: str, config: InferenceConfig) -> Completions:
     device = pick_device(config.device)
     model, tokenizer = load_model(name, device, pick_dtype(config.dtype, device)), load_tokenizer(name)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise DistaffError(
+            f"the embedded server needs a fast tokenizer (tokenizer.json), and '{name}' has none"
+        )
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if stated and config.max_model_len and config.max_model_len > stated:
         raise DistaffError(f"max_model_len is {config.max_model_len}, but '{name}' has a context of {stated}")
@@ -106,8 +105,10 @@ def _control_routes(engine: Engine) -> APIRouter:
         return {"is_paused": engine.paused}
 
     @routes.post("/collective_rpc")
-    async def reload_weights(rpc: Rpc) -> dict[str, list[None]]:
-        await asyncio.wrap_future(engine.load(rpc.arguments.weights_path))
+    async def reload_weights(
+        method: Annotated[Literal["reload_weights"], Body()], kwargs: WeightsPath
+    ) -> dict[str, list[None]]:
+        await asyncio.wrap_future(engine.load(kwargs.weights_path))
         return {"results": [None]}
 
     @routes.post("/reset_prefix_cache")

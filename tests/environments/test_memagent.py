@@ -104,6 +104,11 @@ def test_the_last_box(reply, answer):
     assert last_boxed(reply) == answer
 
 
+def test_an_answer_with_a_detached_accent_can_be_matched(tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps(RAW | {"answer": "Cafe\u0301"}))
+    assert grade("\\boxed{caf\u00e9}", read_questions(str(tmp_path))[0].answers)[0] == 1
+
+
 def test_every_gold_answer_counts():
     assert grade(r"\boxed{NYC}", ["New York", "nyc"])[0] == 1
 
