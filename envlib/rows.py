@@ -79,8 +79,8 @@ def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             raise DistaffError(
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON near "
-                f"{text[max(0, error.pos - 10) : error.pos + 10]!r} ({error.msg}). Data files are JSON arrays, "
-                "JSONL or parquet, with no comments or trailing commas"
+                f"{text[max(0, error.pos - 10) : error.pos + 10]!r} ({error.msg}). "
+                "Data files are JSON arrays, JSONL or parquet, with no comments or trailing commas"
             ) from None
         except (RecursionError, ValueError):
             raise DistaffError(f"{path}, line {line}: nested too deeply, or a number is too long") from None
