@@ -1,39 +1,31 @@
 """MemAgent (Yu et al., arXiv 2507.02259): answer a question about a document that is read in chunks."""
 
-from typing import Annotated, Literal
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
-from pydantic import Field
+from environments.memory.build import BUILD
+from environments.memory.chunks import Chunker
+from environments.memory.config import MemAgentConfig
+from environments.memory.grading import grade, last_boxed
+from environments.memory.needles import Needles, grade_needles
+from environments.memory.prompts import DOCUMENTS, NEEDLES, Prompts
+from environments.memory.questions import Question, read_questions, without
+from environments.memory.ruler import RULER
+from envlib import BaseEnv, Episode, Policy, Split
+from envlib.cli import main
+from envlib.data.holdout import hold_out
+from envlib.errors import PromptTooLong
+from envlib.pretrained import encode, render_chat
 
-from environments.memory.grading import grade
-from environments.memory.needles import generate_needles, grade_needle
-from environments.memory.prompts import DOCUMENTS, NEEDLES
-from environments.memory.questions import Question, read_questions, split_questions, without
-from envlib import BaseEnv, BaseEnvConfig, Episode, Policy, Split
-from envlib.config import AnyCase
+__all__ = ["MemAgent", "MemAgentConfig"]
+
+log = logging.getLogger("distaff")
 
 TRAINING_NEEDLES = 10_000
-
-
-class MemAgentConfig(BaseEnvConfig):
-    eval_data: str | None = Field(None, description="Held-out questions. Default: a share of `data`.")
-    held_out: float = Field(0.2, ge=0, le=1, description="That share. Unused if `eval_data` is given.")
-    chunk_tokens: int = Field(512, ge=1, description="Length of a chunk of a document.")
-    max_chunks: int = Field(
-        64, ge=1, description="Chunks read in training; `cut` is the share of longer documents."
-    )
-    memory_tokens: int | None = Field(None, ge=1, description="Default: 10 for needles, else 128.")
-    answer_tokens: int | None = Field(None, ge=1, description="Default: 6 for needles, else 64.")
-    answer_prefill: str | None = Field(
-        None, description="Opens the answer for the model. Default: `The answer is` for needles, else none."
-    )
-    memory_first: bool = Field(
-        False, description="Put the memory before the chunk, as published. A group then shares little."
-    )
-    train_reward: Annotated[Literal["strict", "f1"], AnyCase] = Field(
-        "strict", description="`f1` gives partial credit on documents, in training only."
-    )
-    needle_chunks: int = Field(2, ge=1, le=10_000, description="Chunks in a generated task.")
-    blank_memory: bool = Field(False, description="Throw the memory away, to show that a task needs it.")
+SEAM_TOKENS = 8
+"""A text can take a few more tokens inside a prompt than alone."""
 
 
 class MemAgent(BaseEnv):
@@ -48,56 +40,116 @@ class MemAgent(BaseEnv):
 
     async def setup(self) -> None:
         config = self.config
-        self.needles = not (config.data or config.eval_data)
-        if self.needles:
-            self.training = generate_needles("train", TRAINING_NEEDLES, config.needle_chunks)
-            self.held_out = generate_needles("eval", config.eval_tasks, config.needle_chunks)
+        self.questions: Sequence[Question]
+        self.training: Sequence[Question]
+        self.held_out: Sequence[Question]
+        if config.needles:
+            shape = config.needle_chunks, config.needle_kind, config.needle_count
+            self.training = Needles("train", TRAINING_NEEDLES, *shape)
+            self.questions = self.held_out = Needles("eval", config.eval_tasks, *shape)
         elif config.eval_data:
-            self.held_out = read_questions(config.eval_data)
+            self.questions = self.held_out = read_questions(config.eval_data)
             self.training = without(read_questions(config.data) if config.data else [], self.held_out)
         elif config.data:
-            self.training, self.held_out = split_questions(read_questions(config.data), config.held_out)
-        self.prompts = NEEDLES if self.needles else DOCUMENTS
-        self.memory_tokens = config.memory_tokens or (10 if self.needles else 128)
-        self.answer_tokens = config.answer_tokens or (6 if self.needles else 64)
-        usual_prefill = "The answer is" if self.needles else ""
-        self.prefill = usual_prefill if config.answer_prefill is None else config.answer_prefill
+            self.questions = read_questions(config.data)
+            self.training, self.held_out = hold_out(self.questions, config.held_out, lambda one: one.text)
 
-    def tasks(self, split: Split) -> list[Question]:
+    def tasks(self, split: Split) -> Sequence[Question]:
         return self.training if split == "train" else self.held_out
 
+    def all_tasks(self) -> Sequence[Question]:
+        return self.questions
+
+    async def preflight(self) -> None:
+        """If even a short question leaves no room, every task would fail."""
+        some = [tasks[0] for tasks in (self._tasks("train"), self._tasks("eval")) if len(tasks)]
+        if some:
+            self.room(replace(some[0], text="") if not self.config.needles else some[0])
+
     async def rollout(self, task: Question, policy: Policy) -> Episode:
-        chunks = self.chunks(task.document)
-        read = chunks[: self.config.max_chunks] if policy.training else chunks
+        config, room = self.config, self.room(task)
+        if config.whole_context:
+            chunks = await self.chunker.chunks(task.document, room)
+            read = chunks if config.needles else chunks[:1]
+            prompt = self.prompts.for_whole(task.text, " ".join(read))
+        else:
+            chunks = await self.chunker.chunks(task.document, config.chunk_tokens)
+            read = chunks[: config.max_chunks] if policy.training else chunks
+            prompt = self.prompts.for_answer(task.text, await self.remember(task, read, policy))
+        if len(read) < len(chunks):
+            self._report_cut(task, len(read), len(chunks))
+        reply = await policy.chat(prompt, max_tokens=config.budgets[1], prefill=config.prefill)
+        episode = await self.grade(task, config.prefill + reply.text)
+        if policy.training and config.train_reward == "f1":
+            episode = replace(episode, reward=max(episode.reward or 0.0, episode.metrics["f1"]))
+        return replace(episode, metrics=episode.metrics | {"cut": float(len(read) < len(chunks))})
+
+    async def remember(self, task: Question, chunks: Sequence[str], policy: Policy) -> str:
         memory = self.prompts.no_memory
-        for chunk in read:
+        for chunk in chunks:
             prompt = self.prompts.for_turn(task.text, chunk, memory, self.config.memory_first)
-            reply = await policy.chat(prompt, max_tokens=self.memory_tokens)
+            reply = await policy.chat(prompt, max_tokens=self.config.budgets[0])
             if not self.config.blank_memory:
                 memory = reply.text.strip() or memory
-        prompt = self.prompts.for_answer(task.text, memory)
-        reply = await policy.chat(prompt, max_tokens=self.answer_tokens, prefill=self.prefill)
-        reward, metrics = self.score(task, self.prefill + reply.text, shaped=policy.training)
-        return Episode(reward=reward, metrics=metrics | {"cut": float(len(read) < len(chunks))})
+        return memory
 
-    def chunks(self, document: str | tuple[str, ...]) -> tuple[str, ...]:
-        if not isinstance(document, str):
-            return document
-        # The text is cut where the tokens begin. Decoding each piece would break a character at its edge.
-        encoded = self.tokenizer(
-            document, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        cuts = [
-            start
-            for start, _ in encoded["offset_mapping"][self.config.chunk_tokens :: self.config.chunk_tokens]
-        ]
-        return tuple(document[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+    async def grade(self, task: Question, output: str) -> Episode:
+        reward, metrics = (grade_needles if self.config.needles else grade)(output, task.answers)
+        return Episode(reward=reward, metrics=metrics, answer=last_boxed(output))
 
-    def score(self, task: Question, reply: str, shaped: bool) -> tuple[float, dict[str, float]]:
-        if self.needles:
-            return grade_needle(reply, task.answers[0]), {}
-        reward, metrics = grade(reply, task.answers)
-        return max(reward, metrics["f1"]) if shaped and self.config.train_reward == "f1" else reward, metrics
+    def room(self, task: Question) -> int:
+        """Tokens that the context leaves for a piece of the document. Raises if a turn does not fit."""
+        config, context = self.config, self.server.model.context
+        memory, answer = config.budgets
+        if context is None:
+            return 2**31
+        if config.whole_context:
+            turn, wanted = self._length(self.prompts.for_whole(task.text, ""), config.prefill) + answer, 1
+            last = turn
+        else:
+            turn = self._length(self.prompts.for_turn(task.text, "", "", config.memory_first)) + 2 * memory
+            last = self._length(self.prompts.for_answer(task.text, ""), config.prefill) + memory + answer
+            wanted = config.chunk_tokens
+            if isinstance(task.document, tuple):
+                wanted = len(encode(self.tokenizer, max(task.document, key=len)))
+        if (needed := max(turn + wanted, last)) > context:
+            raise PromptTooLong(
+                f"a turn needs up to {needed:,} tokens for the question, a chunk, the memory and the reply, "
+                f"but the model's context is {context:,}. Lower env.chunk_tokens, env.memory_tokens or "
+                "env.answer_tokens, or raise inference.max_model_len"
+            )
+        return context - turn
+
+    @property
+    def prompts(self) -> Prompts:
+        return NEEDLES if self.config.needles else DOCUMENTS
+
+    @cached_property
+    def chunker(self) -> Chunker:
+        return Chunker(self.tokenizer)
+
+    @cached_property
+    def _reported(self) -> set[str | int]:
+        return set()
+
+    def _length(self, message: str, prefill: str = "") -> int:
+        chat = [{"role": "user", "content": message}]
+        prompt = render_chat(self.tokenizer, chat, **self.config.chat_template_kwargs) + prefill
+        return len(encode(self.tokenizer, prompt)) + SEAM_TOKENS
+
+    def _report_cut(self, task: Question, read: int, total: int) -> None:
+        """Every cut document is logged. The first is a warning, which `distaff run` shows."""
+        if task.id not in self._reported:
+            level = logging.INFO if self._reported else logging.WARNING
+            limit = "the context" if self.config.whole_context else "env.max_chunks"
+            log.log(
+                level, "%s cuts the document of task %s to %d of its %d parts", limit, task.id, read, total
+            )
+            self._reported.add(task.id)
+
+    @classmethod
+    def cli(cls) -> None:
+        main(cls, build=BUILD, ruler=RULER)
 
 
 if __name__ == "__main__":

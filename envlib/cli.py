@@ -8,34 +8,36 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from envlib.commands import Command
+from envlib.commands.evaluate import EVALUATE
+from envlib.commands.process import PROCESS
+from envlib.commands.score import SCORE
+from envlib.commands.serve import SERVE
 from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
 from envlib.driver import Driver
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, command
-from envlib.offline import evaluate, process
-from envlib.serve import serve
 from envlib.settings import load_config, parse_value, validate
 
 # With no trainer, nothing else is on its way up: a missing server should be reported soon.
 OFFLINE_PATIENCE = 15
 
-COMMANDS = {
-    "serve": (serve, "feed the rollout API"),
-    "process": (process, "write scored groups to a JSONL file, with no API or trainer"),
-    "evaluate": (evaluate, "play the held-out tasks greedily, and print the metrics as JSON"),
-}
+COMMANDS = {"serve": SERVE, "process": PROCESS, "evaluate": EVALUATE, "score": SCORE}
 
 
-def main(cls: type[BaseEnv]) -> None:
+def main(cls: type[BaseEnv], **own_commands: Command) -> None:
     with command():
-        parser = _parser(cls)
+        commands = COMMANDS | own_commands
+        parser = _parser(cls, commands)
         args, rest = parser.parse_known_args()
         flags = _flags(vars(args), rest, parser)
         run = load_config(args.config, [] if args.seed is None else [f"seed={args.seed}"])
         entry = _own_entry(cls, run, flags["env"].get("name"))
         env = cls(*resolve(cls, run, entry | flags["env"], flags["openai"]))
         patience = run.wait_timeout if args.command == "serve" else min(run.wait_timeout, OFFLINE_PATIENCE)
-        asyncio.run(COMMANDS[args.command][0](Driver(env, run.seed, patience)))
+        chosen = commands[args.command]
+        options = {name: getattr(args, name) for name in chosen.options}
+        asyncio.run(chosen.run(Driver(env, run.seed, patience), **options))
 
 
 def resolve(
@@ -71,14 +73,16 @@ def _own_entry(cls: type[BaseEnv], run: RunConfig, name: str | None) -> dict[str
     return run.env[names.index(wanted)]
 
 
-def _parser(cls: type[BaseEnv]) -> argparse.ArgumentParser:
+def _parser(cls: type[BaseEnv], commands: Mapping[str, Command]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=cls.__doc__, allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(dest="command", required=True)
     sections: dict[str, type[BaseModel]] = {"env": type(cls.config_init()[0]), "openai": APIServerConfig}
-    for name, (_, summary) in COMMANDS.items():
-        sub = commands.add_parser(
-            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
+    for name, one in commands.items():
+        sub = subparsers.add_parser(
+            name, help=one.summary, description=one.summary, usage="%(prog)s [options]", allow_abbrev=False
         )
+        for option, arguments in one.options.items():
+            sub.add_argument(f"--{option}", **arguments)
         sub.add_argument("--config", metavar="FILE", help="A YAML file, or a shipped recipe's name.")
         sub.add_argument("--seed", metavar="N", help=RunConfig.model_fields["seed"].description)
         for section, model in sections.items():

@@ -56,6 +56,7 @@ class InferenceClient:
         temperature: float,
         seed: int,
         stop: Sequence[str] = (),
+        stop_ids: Sequence[int] = (),
         version: int | None = None,
     ) -> Completion:
         """Sample one reply. `version` is what the trainer had published when the task began, if any."""
@@ -73,6 +74,7 @@ class InferenceClient:
             "temperature": temperature,
             "seed": seed,
             "stop": list(stop),
+            "stop_token_ids": list(stop_ids),
             # Left out, these would come from the model's own defaults, which the trainer cannot see.
             "top_p": 1.0,
             "top_k": 0,

@@ -55,6 +55,9 @@ class BaseEnvConfig(Section):
     )
     max_episodes: int = Field(64, ge=1, description="Episodes in progress at once.")
     worker_timeout: float = Field(3600, gt=0, description="Seconds before an episode counts as an error.")
+    max_error_share: float = Field(
+        0.5, ge=0, le=1, description="A command stops when more than this share of recent episodes fail."
+    )
     tokenizer_name: str | None = Field(None, description="Tokenizer to use. Default: the model's.")
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description="Passed to the chat template, such as `{enable_thinking: false}`."
@@ -64,6 +67,19 @@ class BaseEnvConfig(Section):
     data_path_to_save_groups: str | None = Field(
         None, description="JSONL file that `process` writes. Default: `runs/<name>.jsonl`."
     )
+
+
+# These say where or how fast an environment works, and not what its tasks or rewards are.
+FREE_ENV_KEYS = {
+    *("max_episodes", "worker_timeout", "max_error_share", "weight", "rollout_server_url"),
+    *("total_steps", "data_path_to_save_groups", "reward_device", "reward_base_url"),
+}
+
+
+def public_settings(config: BaseEnvConfig) -> dict[str, Any]:
+    """What may be written to disk: everything but keys."""
+    secret = {key for key, value in config if isinstance(value, SecretStr) or key.endswith("api_key")}
+    return config.model_dump(mode="json", exclude=secret | {"rollout_server_url"})
 
 
 class APIServerConfig(Section):

@@ -1,13 +1,15 @@
 """Drives an environment's hooks, so that each command gets a checked group or a set of metrics."""
 
+import itertools
 import logging
 from collections import deque
 from typing import Any
 
-from envlib.config import BaseEnvConfig
+from envlib.config import FREE_ENV_KEYS, BaseEnvConfig, public_settings
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, Unreachable
 from envlib.group import ScoredDataGroup, is_number
+from envlib.health import Health
 from envlib.tickets import Ticket, current_ticket
 
 log = logging.getLogger("distaff")
@@ -21,7 +23,10 @@ class Driver:
     def __init__(self, env: BaseEnv, seed: int, patience: float) -> None:
         self.env, self.patience = env, patience
         self.name = env_name(type(env), env.config)
+        self.seed = seed
+        self._health = Health(self.name, env.config.max_error_share)
         self._seed = f"{seed}/{self.name}"
+        self._turns = itertools.count()
         self._backlog: deque[Any] = deque()
         env.server.service.patience = patience
 
@@ -32,12 +37,25 @@ class Driver:
         if training and not env._overrides("get_next_item") and not len(env._tasks("train")):
             raise DistaffError(f"{self.name} has no training tasks: `tasks('train')` gave none")
         env._tasks("eval")
+        await self.connect()
+
+    async def connect(self) -> None:
+        env = self.env
         log.info("%s samples from %s at %s", self.name, env.server.model.name, env.server.service.url)
         _ = env.tokenizer
+        await env.preflight()
+
+    def settings(self, command: str) -> dict[str, Any]:
+        """What a command's results depend on. It resumes a file only under the same ones."""
+        own = public_settings(self.env.config)
+        fixed = {f"env.{key}": own[key] for key in own if key not in FREE_ENV_KEYS | {"eval_tasks"}}
+        model = self.env.server.model
+        return {"command": command, "env": self.name, "seed": self.seed, "model": model.source} | fixed
 
     async def group(self, number: int, version: int | None = None) -> ScoredDataGroup:
         """The group of one ticket. If the task failed it has no rows, and its `errors` say why."""
         current_ticket.set(Ticket(self._seed, number, version))
+        turn = next(self._turns)
         try:
             group = await self._collect()
         except Unreachable:
@@ -46,6 +64,7 @@ class Driver:
             group = ScoredDataGroup(errors=[self.env._describe(error, str(error))])
         group.env, group.key = self.name, str(number)
         group.metrics |= await self._logged()
+        self._health.observe(turn, group)
         return group
 
     async def evaluation(self, version: int | None = None) -> dict[str, float]:

@@ -3,9 +3,9 @@
 import asyncio
 import dataclasses
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cached_property
-from statistics import fmean
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, TypeVar
 
 from envlib.atropos import Item, ScoredDataItem, group_of_items
@@ -13,7 +13,9 @@ from envlib.client import InferenceClient
 from envlib.config import APIServerConfig, BaseEnvConfig
 from envlib.episode import Episode
 from envlib.errors import DistaffError, Unreachable
-from envlib.group import ScoredDataGroup, is_number, mean_metrics
+from envlib.evaluation import play_all
+from envlib.group import ScoredDataGroup, is_number
+from envlib.journal import Journal
 from envlib.policy import Policy
 from envlib.pretrained import load_tokenizer
 from envlib.tickets import current_ticket, task_index
@@ -46,6 +48,7 @@ class BaseEnv:
         self._logged: dict[str, float] = {}
         self._splits: dict[Split, Sequence[Any]] = {}
         self._causes_seen: set[str] = set()
+        self._journal: Journal | None = None
         self._slots = asyncio.Semaphore(config.max_episodes)
 
     # What an author writes.
@@ -57,6 +60,17 @@ class BaseEnv:
     async def rollout(self, task: Any, policy: Policy) -> Episode:
         """Play one episode with `policy`, and return `Episode(reward=...)`."""
         raise DistaffError(f"{type(self).__name__} needs an `async def rollout(self, task, policy)`")
+
+    async def grade(self, task: Any, output: str) -> Episode:
+        """The unshaped reward of a saved output. Only the `score` command needs it."""
+        raise NotImplementedError
+
+    def all_tasks(self) -> Sequence[Any]:
+        """What `score` looks ids up in. A task's id is its `id`, as a key or an attribute, else its place."""
+        return [*self._tasks("eval"), *self._tasks("train")]
+
+    async def preflight(self) -> None:
+        """Runs once the server and the tokenizer are there. Raise a `DistaffError` to refuse to start."""
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -70,7 +84,7 @@ class BaseEnv:
 
     @classmethod
     def cli(cls) -> None:
-        """The `serve`, `process` and `evaluate` commands."""
+        """The `serve`, `process`, `evaluate` and `score` commands."""
         from envlib.cli import main
 
         main(cls)
@@ -111,15 +125,8 @@ class BaseEnv:
     async def evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Play each held-out task once, greedily, and add the results to `eval_metrics`."""
         tasks = self._tasks("eval")
-        count = min(len(tasks), self.config.eval_tasks)
-        episodes = await asyncio.gather(*(self._play(tasks[i], i, training=False) for i in range(count)))
-        rewards = [episode.reward for episode in episodes if episode.reward is not None]
-        if episodes and not rewards:
-            raise DistaffError(f"all {count} held-out tasks failed. The first: {episodes[0].error}")
-        if episodes:
-            means = mean_metrics(episode.metrics for episode in episodes if episode.error is None)
-            counts = {"reward": fmean(rewards), "tasks": len(rewards), "errors": count - len(rewards)}
-            self.eval_metrics += (means | counts).items()
+        if chosen := [tasks[place] for place in range(min(len(tasks), self.config.eval_tasks))]:
+            self.eval_metrics += (await self._play_all("evaluation", chosen, self._journal)).items()
 
     async def wandb_log(self, wandb_metrics: dict[str, Any] | None = None) -> None:
         """Called after each group and evaluation. Numbers passed up to here join the run's metrics."""
@@ -138,6 +145,10 @@ class BaseEnv:
             self._splits[split] = tasks if hasattr(tasks, "__getitem__") else list(tasks)
         return self._splits[split]
 
+    async def _play_all(self, label: str, tasks: Sequence[Any], journal: Journal | None) -> dict[str, float]:
+        play, serving = partial(self._play, training=False), current_ticket.get().version is not None
+        return await play_all(label, tasks, play, self.config.max_error_share, journal, logged=not serving)
+
     async def _play(self, task: Any, member: int, training: bool) -> Episode:
         ticket = current_ticket.get()
         seed = f"{ticket.seed}/{ticket.number}/{member}"
@@ -152,7 +163,10 @@ class BaseEnv:
             traces = policy.traces()
             if episode.error is None and not traces:
                 raise DistaffError("rollout gave a reward without calling the policy")
-            return dataclasses.replace(episode, traces=traces)
+            output = (
+                traces[-1].messages[-1]["content"] if traces and episode.output is None else episode.output
+            )
+            return dataclasses.replace(episode, output=output, traces=traces if training else [])
 
         result = await self._attempt(play)
         return Episode(error=result) if isinstance(result, str) else result
@@ -171,8 +185,10 @@ class BaseEnv:
 
     def _describe(self, error: Exception, detail: str) -> str:
         cause = type(error).__name__
-        if cause not in self._causes_seen:
-            self._causes_seen.add(cause)
+        frames = traceback.walk_tb(error.__traceback__)
+        site = f"{cause} {[(frame.f_code.co_filename, line) for frame, line in frames]}"
+        if site not in self._causes_seen:
+            self._causes_seen.add(site)
             trace = None if isinstance(error, DistaffError | TimeoutError) else error
             log.warning("an episode failed; the like will be counted. %s: %s", cause, detail, exc_info=trace)
         return f"{cause}: {detail:.500}"

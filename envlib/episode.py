@@ -72,6 +72,10 @@ class Episode:
     error: str | None = None
     """`Cause: detail`. Errors are counted by cause, and take no part in training."""
     metrics: dict[str, float] = field(default_factory=dict)
+    output: str | None = None
+    """The text that was graded, for saved predictions. Default: the last reply."""
+    answer: str | None = None
+    """What the grader took from it, for people to read."""
     traces: list[Trace] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -32,7 +32,7 @@ def find_config(name: str) -> Path:
 
 def load_config(name: str | None, overrides: Iterable[str] = ()) -> RunConfig:
     """Read a config, if one is named, and apply `KEY=VALUE` overrides to it."""
-    values = _read_yaml(find_config(name)) if name else {}
+    values = read_yaml(find_config(name)) if name else {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -64,7 +64,8 @@ def validate(
             if problem["type"] == "extra_forbidden":
                 problems.append(f"unknown key '{key}'{_nearest(key, list(_keys(cls, prefix)))}")
             elif problem["type"] in ("value_error", "missing"):
-                problems.append(f"{key.rstrip('.')}: {problem['msg'].removeprefix('Value error, ')}")
+                reason = problem["msg"].removeprefix("Value error, ")
+                problems.append(f"{key.rstrip('.')}: {reason}" if problem["loc"] or not prefix else reason)
             else:
                 got = "" if "key" in key else f", but is {problem['input']!r:.60}"
                 problems.append(f"{key}: {problem['msg'].replace('Input should', 'should')}{got}")
@@ -128,7 +129,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = yaml.load(read_text(path, MAX_BYTES), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -137,7 +138,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise DistaffError(f"{path}: not valid YAML: {error!s:.200}") from None
     if not isinstance(values, dict):
-        raise DistaffError(f"{path}: a config is a map of keys, such as 'model: NAME'")
+        raise DistaffError(f"{path}: the file must be a map of keys, such as 'model: NAME'")
     _check_size(values, path)
     # A section whose keys are all commented out reads as null.
     return {key: value for key, value in values.items() if value is not None}

@@ -5,24 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import SecretStr
 
-from envlib.config import RunConfig
+from envlib.config import FREE_ENV_KEYS, RunConfig, public_settings
 from envlib.errors import DistaffError
 from envlib.files import write_text
 from envlib.rundir import CONFIG, METRICS, STORE, list_checkpoints
 from envlib.settings import load_config
 from launcher.environments import Environment
 
-# These say where or how fast an environment works, and not what its tasks or rewards are.
-FREE_ENV_KEYS = {"max_episodes", "worker_timeout", "weight", "total_steps", "data_path_to_save_groups"}
-
 
 def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) -> Path | None:
     """Write the resolved config. If an earlier attempt had to make way, return where it went."""
     resolved = config.model_dump(mode="json", exclude={"openai"})
     resolved["env"] = [
-        {"type": env.spec, **_public_settings(env), "name": name} for name, env in envs.items()
+        {"type": env.spec, **public_settings(env.config), "name": name} for name, env in envs.items()
     ]
     path, moved_to = run_dir / CONFIG, None
     if path.exists() and (changes := _changes(load_config(str(path)).model_dump(mode="json"), resolved)):
@@ -34,11 +30,6 @@ def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) 
         moved_to = _set_aside(run_dir)
     write_text(path, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
     return moved_to
-
-
-def _public_settings(env: Environment) -> dict[str, Any]:
-    secret = {key for key, value in env.config if isinstance(value, SecretStr) or key.endswith("api_key")}
-    return env.config.model_dump(mode="json", exclude=secret | {"rollout_server_url"})
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

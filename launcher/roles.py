@@ -41,8 +41,8 @@ def _prepare_torch() -> None:
 
 
 def _run_env(config: RunConfig, name: str) -> None:
+    from envlib.commands.serve import serve
     from envlib.driver import Driver
-    from envlib.serve import serve
     from launcher.environments import resolve_environments
 
     env = resolve_environments(config)[name]

@@ -14,18 +14,26 @@ import pytest
 import torch
 import transformers
 import uvicorn
+from fastapi import FastAPI
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from envlib import Completion, Episode, ScoredDataGroup
+from envlib import APIServerConfig, Completion, Episode, ScoredDataGroup
+from envlib.config import InferenceConfig
+from envlib.driver import Driver
 from envlib.episode import merge_calls
+from envlib.pretrained import encode, load_tokenizer
 from modellib.onednn import use_onednn
 from server.hosting import listen
+from server.inference.app import build_app, load
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests" / "toy_env.py"
 MEMAGENT = ROOT / "environments" / "memagent.py"
+LONGPROC = MEMAGENT.with_name("longproc.py")
+PUNCHLINE = MEMAGENT.with_name("punchline.py")
 DISTAFF = Path(sys.executable).with_name("distaff")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRETRAINED_BASE = "HuggingFaceTB/SmolLM2-135M"
 VOCAB = 300
 
 SHAPE = {
@@ -157,6 +165,49 @@ def serving(app, port=0):
             thread.join()
 
 
+@contextlib.contextmanager
+def embedded(model):
+    """The real inference server, in this process."""
+    loaded = load(model, InferenceConfig(device="cpu"))
+    try:
+        with serving(build_app(loaded)) as url:
+            yield url
+    finally:
+        loaded.engine.close()
+
+
+@contextlib.contextmanager
+def scripted(folder, reply, context=2048):
+    """A server whose replies are `reply(prompt)`. Yields its address, and the requests that it has had."""
+    app, tokenizer, requests = FastAPI(), load_tokenizer(folder), []
+    app.get("/v1/models")(lambda: {"data": [{"id": folder, "max_model_len": context}]})
+
+    @app.post("/v1/completions")
+    async def complete(body: dict):
+        requests.append(body)
+        text, ids = reply(tokenizer.decode(body["prompt"])), []
+        for token in encode(tokenizer, text)[: body["max_tokens"]]:
+            ids.append(token)
+            text = tokenizer.decode(ids, skip_special_tokens=True)
+            if token in body["stop_token_ids"] or any(stop in text for stop in body["stop"]):
+                break
+        for stop in body["stop"]:
+            text = text.partition(stop)[0]
+        logprobs = {"token_logprobs": [-1.0] * len(ids)}
+        return {"choices": [{"text": text, "token_ids": ids, "logprobs": logprobs, "finish_reason": "stop"}]}
+
+    with serving(app) as url:
+        yield url, requests
+
+
+async def driver_for(cls, url=None, **settings):
+    """An environment that has been set up, and connected if there is a server."""
+    servers = [APIServerConfig(base_url=url)] if url else []
+    driver = Driver(cls(cls.env_config_cls(**settings), servers), seed=0, patience=1)
+    await (driver.start(training=False) if url else driver.env.setup())
+    return driver
+
+
 def free_port():
     with listen(0) as listener:
         return listener.getsockname()[1]
@@ -188,6 +239,12 @@ def finished(*command, cwd=None):
     with started(*command, cwd=cwd) as process:
         output = process.communicate(timeout=500)[0]
     return process.returncode, output
+
+
+def stdout_of(*command, cwd=None):
+    done = subprocess.run([sys.executable, *map(str, command)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
 
 
 def json_lines(path):

@@ -7,7 +7,7 @@ from tests.support import ROOT, finished
 
 MAY_IMPORT = {
     "envlib": set(),
-    "environments": {"envlib"},
+    "environments": {"envlib", "modellib"},
     "modellib": {"envlib"},
     "server": {"envlib", "modellib"},
     "trainer": {"envlib", "modellib"},
@@ -30,7 +30,8 @@ def test_a_package_imports_only_what_it_may(package):
 
 def test_an_environment_and_the_api_load_neither_torch_nor_transformers():
     code = (
-        "import sys, envlib, envlib.cli, environments.memagent, server.api, launcher.run;"
+        "import sys, envlib, envlib.cli, server.api, launcher.run;"
+        "import environments.longproc, environments.memagent, environments.punchline;"
         "print({'torch', 'transformers'} & sys.modules.keys())"
     )
     assert finished(sys.executable, "-c", code) == (0, "set()\n")

@@ -13,6 +13,7 @@ from envlib.pretrained import load_tokenizer, model_folder
 from envlib.protocol import TrainerInfo
 from envlib.rundir import checkpoint_path, exclusive, list_checkpoints
 from envlib.transport import inference_server
+from modellib.heap import release_free_memory
 from modellib.loading import load_model, pick_device, vocab_size
 from trainer import checkpoints
 from trainer.client import RolloutClient
@@ -76,6 +77,7 @@ class Training:
                 break
             leased = time.monotonic()
             metrics = batch_metrics(batch) | self._learner.step(batch.groups, version=self.step)
+            release_free_memory()
             trained = time.monotonic()
             self.step += 1
             evaluate = self.step % config.eval_every == 0 or self.step == config.steps

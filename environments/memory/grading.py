@@ -1,14 +1,13 @@
 """MemAgent's reward and metrics, from the last boxed answer of a reply."""
 
-import re
-import string
 from collections import Counter
 from collections.abc import Sequence
+
+from envlib.data.squash import squash
 
 TAIL = 300
 """Only this many characters at the end of a reply are searched for the box."""
 
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _REWRITES = [
     ("\n", ""),
     ("\\!", ""),
@@ -41,8 +40,8 @@ def grade(reply: str, golds: Sequence[str]) -> tuple[float, dict[str, float]]:
     """The strict reward, and the looser `em`, `sub_em` and `f1`. Each is the best over the gold answers."""
     answer = last_boxed(reply)
     reward = answer is not None and any(_canonical(answer) == _canonical(gold) for gold in golds)
-    given = _squash(answer or "")
-    wanted = [_squash(gold) for gold in golds] if given else []
+    given = squash(answer or "")
+    wanted = [squash(gold) for gold in golds] if given else []
     return float(reward), {
         "em": float(given in wanted),
         "sub_em": float(any(given in gold or gold in given for gold in wanted)),
@@ -55,10 +54,6 @@ def _canonical(text: str) -> str:
     for old, new in _REWRITES:
         text = text.replace(old, new)
     return text
-
-
-def _squash(text: str) -> str:
-    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split())
 
 
 def _f1(given: str, gold: str) -> float:

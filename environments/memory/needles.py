@@ -1,7 +1,10 @@
-"""Generated tasks: one sentence among many gives a person's password."""
+"""Generated tasks: a few sentences among many give people's passwords."""
 
 import random
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from environments.memory.questions import Question
 
@@ -35,22 +38,50 @@ FILLER = [
 ]
 SENTENCES_PER_CHUNK = 3
 
-
-def generate_needles(split: str, count: int, chunks: int) -> list[Question]:
-    """The same tasks on every machine and under every seed."""
-    return [_needle(split, index, chunks) for index in range(count)]
+Kind = Literal["single", "multikey", "multivalue", "multiquery"]
 
 
-def _needle(split: str, index: int, chunks: int) -> Question:
-    rng = random.Random(f"needle/{split}/{index}")
-    name, password = rng.choice(NAMES[split]), rng.choice(PASSWORDS)
-    sentences = [line for _ in range(chunks) for line in rng.sample(FILLER, SENTENCES_PER_CHUNK)]
-    sentences[rng.randrange(len(sentences))] = f"{name}'s password is {password}."
-    starts = range(0, len(sentences), SENTENCES_PER_CHUNK)
-    document = tuple(" ".join(sentences[start : start + SENTENCES_PER_CHUNK]) for start in starts)
-    return Question(index, f"What is {name}'s password?", (password,), document)
+@dataclass(frozen=True)
+class Needles(Sequence[Question]):
+    """Made when asked for, and the same on every machine and under every seed.
+
+    The kinds are RULER's: one needle; one asked for among other people's; several of one person; and
+    several people's, all asked for.
+    """
+
+    split: str
+    size: int
+    chunks: int
+    kind: Kind = "single"
+    several: int = 3
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(self.size)[index]
+        rng, count = (
+            random.Random(f"needle/{self.split}/{index}"),
+            1 if self.kind == "single" else self.several,
+        )
+        names, words = rng.sample(NAMES[self.split], count), rng.sample(PASSWORDS, count)
+        names = names[:1] * count if self.kind == "multivalue" else names
+        sentences = [line for _ in range(self.chunks) for line in rng.sample(FILLER, SENTENCES_PER_CHUNK)]
+        for place, name, word in zip(rng.sample(range(len(sentences)), count), names, words, strict=True):
+            sentences[place] = f"{name}'s password is {word}."
+        starts = range(0, len(sentences), SENTENCES_PER_CHUNK)
+        document = tuple(" ".join(sentences[start : start + SENTENCES_PER_CHUNK]) for start in starts)
+        if self.kind in ("single", "multikey"):
+            return Question(index, f"What is {names[0]}'s password?", (words[0],), document)
+        owners = " and ".join(dict.fromkeys(names))
+        return Question(index, f"What are all the passwords of {owners}?", tuple(words), document)
 
 
-def grade_needle(reply: str, password: str) -> float:
-    """1 if the reply holds the password and no other, so that a list of guesses earns nothing."""
-    return float(set(re.findall(r"[a-z]+", reply.lower())) & set(PASSWORDS) == {password})
+def grade_needles(reply: str, passwords: Sequence[str]) -> tuple[float, dict[str, float]]:
+    """1 if the reply holds these passwords and no other, so that a list of guesses earns nothing."""
+    given, wanted = set(re.findall(r"[a-z]+", reply.lower())) & set(PASSWORDS), set(passwords)
+    found = len(given & wanted)
+    return float(given == wanted), {
+        "recall": found / len(wanted),
+        "f1": 2 * found / (len(given) + len(wanted)),
+    }

@@ -1,4 +1,4 @@
-"""The wording of MemAgent's two kinds of call."""
+"""The wording of MemAgent's calls."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ class Prompts:
     turn: str
     """Has a place for the question, and one for the chunk and the memory together."""
     final: str
+    whole: str
+    """For the baseline, with a place for the document and then one for the question."""
     chunk: str
     memory: str
     no_memory: str
@@ -20,12 +22,17 @@ class Prompts:
     def for_answer(self, question: str, memory: str) -> str:
         return self.final.format(question, self.memory.format(memory))
 
+    def for_whole(self, question: str, document: str) -> str:
+        return self.whole.format(document, question)
+
 
 DOCUMENTS = Prompts(
     turn="<question>\n{}\n</question>\n{}\n"
     "Write the notes anew. Keep what is still useful, and add what the excerpt gives towards the answer.",
     final="<question>\n{}\n</question>\n{}\n"
     "Answer the question from the notes. Put the answer, and nothing else, in \\boxed{{}}.",
+    whole="<text>\n{}\n</text>\n<question>\n{}\n</question>\n"
+    "Answer the question from the text. Put the answer, and nothing else, in \\boxed{{}}.",
     chunk="<excerpt>\n{}\n</excerpt>",
     memory="<notes>\n{}\n</notes>",
     no_memory="There are no notes yet.",
@@ -35,6 +42,7 @@ DOCUMENTS = Prompts(
 NEEDLES = Prompts(
     turn="Rewrite the notes to help answer the question.\nQuestion: {}\n{}",
     final="Answer the question.\nQuestion: {}\n{}",
+    whole="Answer the question.\nText: {}\nQuestion: {}",
     chunk="Text: {}",
     memory="Notes: {}",
     no_memory="none",

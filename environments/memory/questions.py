@@ -1,16 +1,25 @@
 """Questions about long documents, read from HotpotQA's and MemAgent's file layouts."""
 
-import hashlib
 import logging
-import math
 import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from envlib import DistaffError
-from envlib.rows import Row, read_rows
+from envlib.data.holdout import fingerprint
+from envlib.data.row import Row
+from envlib.data.sources import read_rows
+from envlib.data.spool import Spool
 
 log = logging.getLogger("distaff")
+
+COLUMNS = ("question", "input", "prompt", "answer", "answers", "label", "reward_model", "context", "metadata")
+
+
+class Document(Protocol):
+    def read(self) -> str: ...
+
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -18,87 +27,76 @@ class Question:
     id: str | int
     text: str
     answers: tuple[str, ...]
-    document: str | tuple[str, ...]
-    """One text to cut by tokens, or its chunks."""
+    document: Document | tuple[str, ...]
+    """One text to cut by tokens, which is read when it is needed, or its chunks."""
+    documents: int | None = None
+    """How many paragraphs that text has, where the data says so."""
 
 
 def read_questions(source: str) -> list[Question]:
-    return [_question(row, index) for index, row in enumerate(read_rows(source))]
+    spool, questions = Spool(), []
+    for index, row in enumerate(read_rows(source, COLUMNS)):
+        own = paragraphs_of(row)
+        text = join_paragraphs(own) if own else _composed(row.need("context", "metadata.context"))
+        stated = str(row.find("num_docs", "metadata.num_docs", "extra_info.num_docs")).removesuffix(".0")
+        count = len(own) or (int(stated) if stated.isdecimal() else None)
+        questions.append(Question(id_of(row, index), *question_of(row), spool.put(text), count))
+    return questions
 
 
-def split_questions(questions: list[Question], share: float) -> tuple[list[Question], list[Question]]:
-    """Training and held-out questions. The split depends on their text alone, and so is the same under
-    every seed and row order, and a repeated question stays on one side."""
-    ordered = sorted(questions, key=_fingerprint)
-    distinct = sorted({_fingerprint(question) for question in questions})
-    held = set(distinct[: math.ceil(round(share * len(distinct), 9))])
-    return [q for q in questions if _fingerprint(q) not in held], [
-        q for q in ordered if _fingerprint(q) in held
-    ]
-
-
-def without(questions: list[Question], held_out: list[Question]) -> list[Question]:
-    held = {_fingerprint(question) for question in held_out}
-    kept = [question for question in questions if _fingerprint(question) not in held]
-    if len(kept) < len(questions):
-        log.warning(
-            "%d training questions are in eval_data too, and are left out", len(questions) - len(kept)
-        )
+def without(questions: list[Question], held_out: Sequence[Question]) -> list[Question]:
+    held = {fingerprint(question.text) for question in held_out}
+    kept = [question for question in questions if fingerprint(question.text) not in held]
+    if left_out := len(questions) - len(kept):
+        log.warning("%d training questions are in eval_data too, and are left out", left_out)
     return kept
 
 
-def _fingerprint(question: Question) -> bytes:
-    return hashlib.sha256(" ".join(question.text.lower().split()).encode(errors="replace")).digest()
+def id_of(row: Row, index: int) -> str | int:
+    own = row.find("_id", "id")
+    return own if isinstance(own, str | int) else index
 
 
-def _question(row: Row, index: int) -> Question:
-    text = _field(row, "question", "input", "prompt")
-    if isinstance(text, list) and isinstance(text[0], dict):  # a chat of one message
-        text = text[0].get("content")
+def question_of(row: Row) -> tuple[str, tuple[str, ...]]:
+    """The question, and every gold answer."""
+    text = row.need("question", "input", "prompt", nested=True)
+    if isinstance(text, list) and isinstance(text[0], dict):  # a chat, perhaps with a system message first
+        asked = [message for message in text if isinstance(message, dict) and message.get("role") == "user"]
+        text = (asked or text)[0].get("content")
     if not isinstance(text, str) or not text.strip():
-        raise DistaffError(f"{row.where}: the question must be text, but is {text!r:.40}")
-    answers = _field(row, "reward_model.ground_truth", "metadata.ground_truth", "answers", "answer", "label")
+        raise row.error(f"the question must be text, but is {text!r:.40}")
+    lists, singles = ("reward_model.ground_truth", "metadata.ground_truth", "answers"), ("answer", "label")
+    answers = row.find(*lists, nested=True)
+    answers = row.need(*lists, *singles) if answers is None else answers
     answers = answers if isinstance(answers, list) else [answers]
     if not all(type(answer) in (str, int, float) and str(answer).strip() for answer in answers):
-        raise DistaffError(f"{row.where}: each answer must be text or a number, but they are {answers!r:.60}")
-    document = _document(row, _field(row, "context", "metadata.context"))
-    identity = row.fields.get("_id", row.fields.get("id", index))
-    return Question(
-        identity, _composed(text), tuple(_composed(str(answer)) for answer in answers), _composed(document)
-    )
+        raise row.error(f"each answer must be text or a number, but they are {answers!r:.60}")
+    return _composed(text), tuple(_composed(str(answer)) for answer in answers)
+
+
+def paragraphs_of(row: Row) -> list[str]:
+    """A raw HotpotQA row's paragraphs. There are none where the context is already one text."""
+    context: Any = row.need("context", "metadata.context", nested=True)
+    if isinstance(context, str):
+        return []
+    try:
+        if isinstance(context, dict):
+            context = zip(context["title"], context["sentences"], strict=True)
+        paragraphs = [title + "\n" + "".join(sentences) for title, sentences in context]
+    except (KeyError, TypeError, ValueError):
+        paragraphs = []
+    if not paragraphs:
+        raise row.error(
+            "context must be text, pairs of a title and its sentences, or two lists of equal length called "
+            "title and sentences"
+        )
+    return [unicodedata.normalize("NFC", paragraph) for paragraph in paragraphs]
+
+
+def join_paragraphs(paragraphs: Iterable[str]) -> str:
+    return "\n\n".join(f"Document {number}:\n{text}" for number, text in enumerate(paragraphs, 1))
 
 
 def _composed(text: str) -> str:
     """Some systems save an accent apart from its letter. No reply would ever equal such an answer."""
     return unicodedata.normalize("NFC", text.strip())
-
-
-def _field(row: Row, *paths: str) -> Any:
-    """The first of these fields that has a value."""
-    for path in paths:
-        value: Any = row.fields
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        if (value.strip() if isinstance(value, str) else value) not in (None, "", []):
-            return value
-    raise DistaffError(
-        f"{row.where}: a value is needed in one of {', '.join(paths)}. The row has: {', '.join(row.fields)}"
-    )
-
-
-def _document(row: Row, context: Any) -> str:
-    if isinstance(context, str):
-        return context
-    try:
-        pairs = (
-            zip(context["title"], context["sentences"], strict=True) if isinstance(context, dict) else context
-        )
-        paragraphs = [title + "\n" + "".join(sentences) for title, sentences in pairs]
-    except (KeyError, TypeError, ValueError):
-        paragraphs = []
-    if not paragraphs:
-        raise DistaffError(
-            f"{row.where}: context must be text, pairs of a title and its sentences, or two lists of equal "
-            "length called title and sentences"
-        )
-    return "\n\n".join(f"Document {number}:\n{text}" for number, text in enumerate(paragraphs, 1))

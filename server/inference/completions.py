@@ -41,7 +41,7 @@ class Completions:
             self._encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in (given if several else [given])
         ]
-        return await self._answer(body, prompts, body.max_tokens, http)
+        return await (self._echo if body.echo else self._answer)(body, prompts, body.max_tokens, http)
 
     async def chat(self, body: ChatRequest, http: Request) -> Response:
         options = body.chat_template_kwargs | {
@@ -92,6 +92,27 @@ class Completions:
             return StreamingResponse(events, media_type="text/event-stream")
         whole = sorted([piece async for piece in pieces], key=lambda piece: piece.index)
         return JSONResponse(replies.body(whole) | replies.usage(whole))
+
+    async def _echo(
+        self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request
+    ) -> Response:
+        """Each choice begins with its prompt, and with its log-probabilities if any are asked for."""
+        self._check(body, prompts, max_tokens)
+        replies = Replies(body, prompts, self.name, self.tokenizer)
+        pieces = [Piece(index, 0, [], "", "length", None, 0) for index in range(len(prompts))]
+        if max_tokens != 0:
+            async for piece in self._generate(body, prompts, max_tokens, http):
+                pieces[piece.index] = piece
+        reply, wanted = replies.body(pieces) | replies.usage(pieces), body.alternatives()
+        for prompt, choice in zip(prompts, reply["choices"], strict=True):
+            try:
+                scored = (
+                    [] if wanted is None else await asyncio.wrap_future(self.engine.score(prompt, wanted))
+                )
+            except (FloatingPointError, RuntimeError) as error:
+                raise HttpError(500, f"scoring failed: {first_line(error)}") from None
+            replies.prepend(choice, prompt, scored)
+        return JSONResponse(reply)
 
     async def _generate(
         self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request

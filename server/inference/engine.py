@@ -7,19 +7,25 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from modellib.attention import enable_layouts
+from modellib.heap import release_free_memory
 from server.inference.cache import KVCache
 from server.inference.forward import cached_logits, plain_logits
+from server.inference.prompt_scores import score_prompt
 from server.inference.sampling import sample
-from server.inference.sequence import Sampling, Sequence
+from server.inference.sequence import Sampling, Sequence, Token
 from server.inference.weights import load_weights
 
 log = logging.getLogger("distaff")
 
+T = TypeVar("T")
+Order = tuple[Callable[[], Any], Future[Any]]
+
+IDLE_SECONDS = 1
 PREFILL_TOKENS = 2048
 """A pass takes no further prompt once it has this many tokens to compute."""
 
@@ -32,7 +38,7 @@ class Engine:
         self._model, self._max_sequences = model, max_sequences
         self._cache = KVCache(cache_bytes)
         self._waiting: deque[Sequence] = deque()
-        self._orders: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._logits = cached_logits
         if reason := enable_layouts(model):
             log.warning("this model gets no batching and no KV cache, and will be slow: %s", reason)
@@ -44,6 +50,11 @@ class Engine:
     def submit(self, sequences: list[Sequence]) -> None:
         """Each is answered through its `deliver`. Setting its `done` cancels it."""
         self._order(lambda: self._waiting.extend(sequences))
+
+    def score(self, prompt: list[int], alternatives: int) -> Future[list[Token]]:
+        """Runs between two passes, paused or not, and leaves the cache alone."""
+        packed = self._logits is cached_logits
+        return self._order(lambda: score_prompt(self._model, prompt, alternatives, packed))
 
     def pause(self, mode: str) -> Future[None]:
         """`abort` ends every request with its tokens so far, `wait` finishes the running ones first,
@@ -77,8 +88,8 @@ class Engine:
         self._orders.put(None)
         self._thread.join()
 
-    def _order(self, action: Callable[[], None]) -> Future[None]:
-        done: Future[None] = Future()
+    def _order(self, action: Callable[[], T]) -> Future[T]:
+        done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # an order stands even if its caller goes away
         self._orders.put((action, done))
         return done
@@ -87,7 +98,7 @@ class Engine:
     def _run(self) -> None:
         while True:
             while not self._orders.empty() or self.paused or not (self._waiting or self._cache.rows):
-                if (order := self._orders.get()) is None:
+                if (order := self._next_order()) is None:
                     return
                 action, done = order
                 try:
@@ -96,6 +107,13 @@ class Engine:
                     done.set_exception(error)
             self._admit()
             self._step()
+
+    def _next_order(self) -> Order | None:
+        try:
+            return self._orders.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            release_free_memory()
+            return self._orders.get()
 
     def _admit(self) -> None:
         new_tokens = 0

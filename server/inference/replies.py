@@ -41,6 +41,21 @@ class Replies:
         cached = min(given, sum(piece.cached_tokens for piece in firsts))
         return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
+    def prepend(self, choice: Json, prompt: list[int], scored: list[Token]) -> None:
+        """Put a prompt before its reply. Nothing precedes its first token, so that has no log-probability."""
+        choice["text"] = (
+            self._tokenizer.backend_tokenizer.decode(prompt, skip_special_tokens=False) + choice["text"]
+        )
+        if (later := choice["logprobs"]) is not None:
+            first: Json = {
+                "tokens": [self._text(prompt[0])],
+                "token_logprobs": [None],
+                "top_logprobs": [None],
+            }
+            own = self._listed(scored)
+            later |= {name: first[name] + own[name] + later[name] for name in first}
+            later["text_offset"] = list(itertools.accumulate(map(len, later["tokens"][:-1]), initial=0))
+
     def _choice(self, piece: Piece) -> Json:
         request = self._request
         choice: Json = {
@@ -64,17 +79,20 @@ class Replies:
         return choice
 
     def _text_logprobs(self, piece: Piece) -> Json:
-        texts = [self._text(token.id) for token in piece.tokens]
+        listed = self._listed(piece.tokens)
         *offsets, self._offsets[piece.index] = itertools.accumulate(
-            map(len, texts), initial=self._offsets[piece.index]
+            map(len, listed["tokens"]), initial=self._offsets[piece.index]
         )
+        return listed | {"text_offset": offsets}
+
+    def _listed(self, tokens: list[Token]) -> Json:
+        texts = [self._text(token.id) for token in tokens]
         return {
             "tokens": texts,
-            "token_logprobs": [token.logprob for token in piece.tokens],
-            "text_offset": offsets,
+            "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
                 {self._text(other): logprob for other, logprob in token.alternatives} | {text: token.logprob}
-                for token, text in zip(piece.tokens, texts, strict=True)
+                for token, text in zip(tokens, texts, strict=True)
             ],
         }
 

@@ -1,6 +1,6 @@
 """The bodies of the two sampling routes."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -10,7 +10,6 @@ MAX_CHOICES = 1024
 
 # Unknown fields are ignored, as in vLLM. These would change the result, so only their neutral value passes.
 _UNSUPPORTED: dict[str, Any] = {
-    "echo": False,
     "frequency_penalty": 0,
     "logit_bias": {},
     "min_p": 0,
@@ -81,9 +80,18 @@ class SamplingRequest(BaseModel):
 
 class CompletionRequest(SamplingRequest):
     prompt: list[int] | str | list[list[int]] | list[str]
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
     add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _echo_alone(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens must be at least 1, unless echo is true")
+        if self.echo and (self.stream or self.n > 1):
+            raise ValueError("the embedded server does not support echo with stream, or with n above 1")
+        return self
 
     def alternatives(self) -> int | None:
         return self.logprobs
@@ -114,6 +122,7 @@ class ChatRequest(SamplingRequest):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    echo: Literal[False] = False
 
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None

@@ -30,7 +30,7 @@ def sample(logits: Tensor, settings: list[Sampling], draws: list[float], version
     if not values.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
     return [
-        Token(token, value, _best(logprobs[row], settings[row].top_logprobs), version)
+        Token(token, value, best(logprobs[row], settings[row].top_logprobs), version)
         for row, (token, value) in enumerate(zip(chosen.tolist(), values.tolist(), strict=True))
     ]
 
@@ -52,7 +52,7 @@ def _truncate(logits: Tensor, top_k: int, top_p: float) -> None:
     logits[order] = ranked
 
 
-def _best(logprobs: Tensor, count: int) -> list[tuple[int, float]]:
+def best(logprobs: Tensor, count: int) -> list[tuple[int, float]]:
     if not count:
         return []
     values, ids = logprobs.topk(min(count, len(logprobs)))

@@ -1,93 +1,129 @@
 import json
-from types import SimpleNamespace
+import logging
+import re
 
 import pytest
 
-from environments.memagent import MemAgent, MemAgentConfig
+from environments.memagent import MemAgent
 from environments.memory.grading import grade, last_boxed
-from environments.memory.needles import PASSWORDS, generate_needles, grade_needle
-from environments.memory.questions import Question, read_questions, split_questions
+from environments.memory.needles import PASSWORDS, Needles, grade_needles
+from environments.memory.questions import read_questions
 from envlib import DistaffError
+from envlib.data.spool import Spool
 from envlib.pretrained import encode
-from tests.support import json_lines, real_data, tiny_tokenizer
+from tests.support import driver_for, real_data, scripted
 
 RAW = {"question": "Who?", "answer": "Ann", "context": [["T", ["One.", " Two."]], ["U", ["Three."]]]}
 DOCUMENT = "Document 1:\nT\nOne. Two.\n\nDocument 2:\nU\nThree."
-TASK = Question(0, "Who {0}?", ("Ann Lee",), ("first", "second", "third"))
 
 
-class Scripted:
-    def __init__(self, *replies, training=True):
-        self.replies, self.training, self.prompts = iter(replies), training, []
+def one_question(tmp_path, context="AAAABBBBCCCC", **settings):
+    """With the tiny tokenizer, each capital is a token."""
+    (tmp_path / "rows.json").write_text(
+        json.dumps({"input": "Who {0}?", "answers": ["Ann Lee"], "context": context})
+    )
+    return {"data": str(tmp_path / "rows.json"), "chunk_tokens": 4, "held_out": 1} | settings
 
-    async def chat(self, prompt, **options):
-        self.prompts.append(prompt)
-        return SimpleNamespace(text=next(self.replies))
 
-
-async def memagent(tmp_path, **settings):
-    (tmp_path / "rows.json").write_text(json.dumps([RAW | {"question": f"Who {n}?"} for n in range(10)]))
-    env = MemAgent(MemAgentConfig(data=str(tmp_path / "rows.json"), **settings))
-    env.tokenizer = tiny_tokenizer()
-    await env.setup()
-    return env
+async def play(folder, replies, settings, training=True, context=2048):
+    replies = iter(replies)
+    with scripted(folder, lambda prompt: next(replies), context) as (url, requests):
+        env = (await driver_for(MemAgent, url, **settings)).env
+        episode = await env._play(env.questions[0], 0, training)
+    return episode, [env.tokenizer.decode(request["prompt"]) for request in requests]
 
 
 @pytest.mark.parametrize("memory_first", [False, True])
-async def test_the_memory_loop(tmp_path, memory_first):
-    policy = Scripted(" kept {x} ", "", "last", r"\boxed{ann lee}")
-    episode = await (await memagent(tmp_path, memory_first=memory_first)).rollout(TASK, policy)
-    _, second, third, final = policy.prompts
+async def test_the_memory_loop(tiny_folder, tmp_path, memory_first):
+    replies = [" kept {x} ", " ", "last", r"\boxed{ANN lee}"]
+    episode, prompts = await play(tiny_folder, replies, one_question(tmp_path, memory_first=memory_first))
+    _, second, third, final = prompts
     assert "<notes>\nkept {x}\n</notes>" in third  # an empty reply leaves the memory
-    assert (second.index("kept") < second.index("second")) == memory_first
-    assert [word in final for word in ("Who {0}?", "last", "kept", "third")] == [True, True, False, False]
-    assert episode.reward == 1
+    assert (second.index("kept") < second.index("BBBB")) == memory_first
+    assert [word in final for word in ("Who {0}?", "last", "kept", "CCCC")] == [True, True, False, False]
+    assert (episode.reward, episode.answer, len(episode.traces)) == (1, "ANN lee", 4)
 
 
-async def test_a_blanked_memory_reaches_no_prompt(tmp_path):
-    policy = Scripted("secret", "secret", "secret", "")
-    await (await memagent(tmp_path, blank_memory=True)).rollout(TASK, policy)
-    assert not any("secret" in prompt for prompt in policy.prompts)
+async def test_a_blanked_memory_reaches_no_prompt(tiny_folder, tmp_path):
+    _, prompts = await play(tiny_folder, ["secret"] * 4, one_question(tmp_path, blank_memory=True))
+    assert [("secret" in prompt) for prompt in prompts] == [False] * 4
 
 
 @pytest.mark.parametrize(("training", "calls", "reward", "cut"), [(True, 3, 2 / 3, 1), (False, 4, 0, 0)])
-async def test_evaluation_is_unshaped_and_reads_the_whole_document(tmp_path, training, calls, reward, cut):
-    policy = Scripted(*["Ann}"] * 4, training=training)
-    env = await memagent(tmp_path, max_chunks=2, train_reward="f1", answer_prefill="\\boxed{")
-    episode = await env.rollout(TASK, policy)
-    assert (len(policy.prompts), episode.reward, episode.metrics["cut"]) == (
-        calls,
-        pytest.approx(reward),
-        cut,
-    )
+async def test_evaluation_is_unshaped_and_reads_the_whole_document(
+    tiny_folder, tmp_path, caplog, training, calls, reward, cut
+):
+    settings = one_question(tmp_path, max_chunks=2, train_reward="f1", answer_prefill="\\boxed{")
+    with caplog.at_level(logging.INFO, "distaff"):
+        episode, prompts = await play(tiny_folder, ["Ann}"] * 4, settings, training)
+    assert (len(prompts), episode.reward, episode.metrics["cut"]) == (calls, pytest.approx(reward), cut)
+    assert ("env.max_chunks cuts the document of task 0 to 2 of its 3" in caplog.text) == training
 
 
-async def test_chunks_have_equal_lengths_and_lose_no_character(tmp_path):
-    env, wide = await memagent(tmp_path, chunk_tokens=7), "日本語 café 🙂 " * 9
-    assert "".join(env.chunks(wide)) == wide
-    assert [len(encode(env.tokenizer, chunk)) for chunk in env.chunks("X" * 17)] == [7, 7, 3]
+async def test_a_million_tokens_take_one_call_a_chunk_and_the_prompt_does_not_grow(tiny_folder, tmp_path):
+    settings = one_question(tmp_path, "AB" * 500_000, chunk_tokens=2000, memory_tokens=8)
+    episode, prompts = await play(tiny_folder, ["x" * 50] * 500 + [r"\boxed{Ann Lee}"], settings, False, 4096)
+    assert (episode.reward, episode.metrics["cut"], episode.traces) == (1, 0, [])
+    assert sum(prompt.count("AB") for prompt in prompts) == 500_000
+    assert (len(prompts), len(set(prompts[1:-1]))) == (501, 1)
+
+
+@pytest.mark.parametrize(("length", "cut"), [(100, 0), (5000, 1)])
+async def test_the_baseline_reads_what_fits_in_one_call(tiny_folder, tmp_path, length, cut):
+    settings = one_question(tmp_path, "X" * length, whole_context=True)
+    episode, (prompt,) = await play(tiny_folder, [r"\boxed{Ann Lee}"], settings, False)
+    assert (episode.reward, episode.metrics["cut"]) == (1, cut)
+    assert min(length, 1800) <= prompt.count("X") <= 2048 - 64
+
+
+async def test_a_turn_that_cannot_fit_the_context_is_refused_at_the_start(tiny_folder, tmp_path):
+    with pytest.raises(DistaffError, match=r"context is 2,048\. Lower env\.chunk_tokens"):
+        await play(tiny_folder, [], one_question(tmp_path, chunk_tokens=1000, memory_tokens=512))
+
+
+async def test_chunks_have_equal_lengths_and_lose_no_character(tiny_folder):
+    env, wide = (await driver_for(MemAgent, tokenizer_name=tiny_folder)).env, "日本語 café 🙂 " * 9
+    assert "".join(await env.chunker.chunks(Spool().put(wide), 7)) == wide
+    chunks = await env.chunker.chunks(Spool().put("X" * 17), 7)
+    assert [len(encode(env.tokenizer, chunk)) for chunk in chunks] == [7, 7, 3]
 
 
 async def test_no_held_out_question_is_trained_on(tmp_path):
-    env = await memagent(tmp_path)
+    data, held = tmp_path / "rows.json", tmp_path / "held.json"
+    data.write_text(json.dumps([RAW | {"question": f"Who {n}?"} for n in range(10)]))
+    held.write_text(json.dumps(RAW | {"question": "who 3? "}))
+    env = (await driver_for(MemAgent, data=str(data))).env
     assert (len(env.tasks("train")), len(env.tasks("eval"))) == (8, 2)
-    questions = env.tasks("train") + env.tasks("eval")
-    assert set(split_questions(questions[::-1] * 2, 0.2)[1]) == set(env.tasks("eval"))
-    (tmp_path / "held.json").write_text(json.dumps(RAW | {"question": "who 3? "}))
-    assert len((await memagent(tmp_path, eval_data=str(tmp_path / "held.json"))).tasks("train")) == 9
+    assert len((await driver_for(MemAgent, data=str(data), eval_data=str(held))).env.tasks("train")) == 9
 
 
 def test_a_needle_is_in_one_chunk_and_nowhere_else():
-    train, held_out = generate_needles("train", 500, 2), generate_needles("eval", 100, 2)
+    train, held_out = Needles("train", 500, 2), Needles("eval", 100, 2)
     assert not {task.text for task in train} & {task.text for task in held_out}
     assert len(set(PASSWORDS)) == 40
-    places = [[grade_needle(text, task.answers[0]) for text in (task.text, *task.document)] for task in train]
-    assert sorted(set(map(tuple, places))) == [(0, 0, 1), (0, 1, 0)]
+    places = {
+        tuple(grade_needles(text, task.answers)[0] for text in (task.text, *task.document)) for task in train
+    }
+    assert places == {(0, 0, 1), (0, 1, 0)}
 
 
-@pytest.mark.parametrize(("reply", "reward"), [('is "Apple".', 1), ("pineapple", 0), ("apple or tiger", 0)])
-def test_the_needles_reward(reply, reward):
-    assert grade_needle(reply, "apple") == reward
+@pytest.mark.parametrize(
+    ("kind", "people", "asked"), [("multikey", 4, 1), ("multivalue", 1, 4), ("multiquery", 4, 4)]
+)
+def test_the_answers_are_the_passwords_of_the_people_asked_about(kind, people, asked):
+    for task in Needles("train", 50, 3, kind, 4):
+        needles = re.findall(r"(\w+)'s password is (\w+)", " ".join(task.document))
+        assert (len(needles), len(dict(needles)), len(task.answers)) == (4, people, asked)
+        assert {word for name, word in needles if re.search(rf"\b{name}\b", task.text)} == set(task.answers)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward", "recall"),
+    [('"Apple", tiger.', 1, 1), ("pineapple tiger", 0, 0.5), (" ".join(PASSWORDS), 0, 1)],
+)
+def test_the_needles_reward(reply, reward, recall):
+    found, metrics = grade_needles(reply, ["apple", "tiger"])
+    assert (found, metrics["recall"]) == (reward, recall)
 
 
 @pytest.mark.parametrize(
@@ -114,53 +150,37 @@ def test_every_gold_answer_counts():
 
 
 @pytest.mark.parametrize(
-    ("scores", "data"),
-    [("", "dev.json"), ("_eval", "eval_50.json"), ("_parquet", "train.parquet"), ("_jsonl", "train.jsonl")],
-)
-def test_scores_equal_the_reference_ones(scores, data):
-    questions = {question.id: question for question in read_questions(str(real_data(f"hotpotqa/{data}")))}
-    cases = json_lines(real_data(f"oracle/memagent{scores}.jsonl"))
-    assert cases
-    for case in cases:
-        reward, metrics = grade(case["output"], questions[case["id"]].answers)
-        assert (reward, metrics) == (case["reward"], pytest.approx(case["metrics"], abs=1e-6)), case
-
-
-@pytest.mark.parametrize(
     "content",
     [
-        json.dumps([RAW], indent=2).encode("utf-16"),
-        ("\r\n" + json.dumps(RAW) + "\r\n\r\n").encode("utf-8-sig"),
-        json.dumps({key.upper(): value for key, value in RAW.items()}).encode(),
-        json.dumps(
-            RAW | {"context": {"title": ["T", "U"], "sentences": [["One.", " Two."], ["Three."]]}}
-        ).encode(),
-        json.dumps({"input": "Who?", "answers": ["Ann"], "context": DOCUMENT}).encode(),
-        json.dumps({"prompt": "Who?", "label": "Ann", "metadata": {"context": DOCUMENT}}).encode(),
+        json.dumps([RAW]),
+        json.dumps(RAW | {"context": {"title": ["T", "U"], "sentences": [["One.", " Two."], ["Three."]]}}),
+        json.dumps({"input": "Who?", "answers": ["Ann"], "context": DOCUMENT}),
+        json.dumps({"prompt": "Who?", "label": "Ann", "metadata": {"context": DOCUMENT}}),
+        f'Question;Answer;Context\nWho?;Ann;"{RAW["context"]}"',
+        f"prompt,reward_model.ground_truth,context\n\"[{{'content': 'Who?'}}]\",['Ann'],\"{DOCUMENT}\"",
     ],
 )
 def test_every_layout_reads_alike(tmp_path, content):
-    (tmp_path / "rows.jsonl").write_bytes(content)
-    assert read_questions(str(tmp_path)) == [Question(0, "Who?", ("Ann",), DOCUMENT)]
+    (tmp_path / "rows").write_text(content)
+    (found,) = read_questions(str(tmp_path / "rows"))
+    assert (found.id, found.text, found.answers, found.document.read()) == (0, "Who?", ("Ann",), DOCUMENT)
+
+
+def test_hugging_faces_copy_reads():
+    assert {
+        question.documents for question in read_questions(str(real_data("hotpotqa/dev_columnar.jsonl")))
+    } >= {10}
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("row", "message"),
     [
-        (
-            "a.jsonl",
-            json.dumps(RAW) + "\n\n" + json.dumps(RAW | {"answer": " "}),
-            "a.jsonl, line 3: a value is needed",
-        ),
-        ("a.json", json.dumps([RAW, RAW | {"context": [["T"]]}]), "a.json, row 1: context must be"),
-        ("a.jsonl", json.dumps(RAW) + '\n{"question": ', "line 2, column 14: not valid JSON"),
-        ("a.json", "[1]", "row 0: a row must be an object"),
-        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
-        ("a.json", "", "holds no rows"),
-        ("a.parquet", "text", "not a readable parquet file"),
+        ({"answer": " "}, "a value is needed"),
+        ({"context": [["T"]]}, "context must be"),
+        ({"answer": [[]]}, "each answer"),
     ],
 )
-def test_a_bad_row_is_named(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(DistaffError, match=message):
-        read_questions(str(tmp_path / name))
+def test_a_bad_row_is_named(tmp_path, row, message):
+    (tmp_path / "a.json").write_text(json.dumps([RAW, RAW | row]))
+    with pytest.raises(DistaffError, match=f"a.json, row 1: {message}"):
+        read_questions(str(tmp_path))

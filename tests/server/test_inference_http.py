@@ -67,6 +67,26 @@ def test_a_chat_equals_a_completion_of_its_rendered_prompt(client, tiny_folder):
     assert len(ours.logprobs.content[0].top_logprobs) == 2
 
 
+@pytest.mark.parametrize(("max_tokens", "logits"), [(0, 1 << 27), (0, 4 * VOCAB), (3, 1 << 27)])
+def test_echo_scores_the_prompt_at_temperature_1(client, tiny_folder, monkeypatch, max_tokens, logits):
+    monkeypatch.setattr("server.inference.prompt_scores.MAX_LOGITS", logits)
+    prompts = [list(range(20, 31)), [9]]
+    reply = client.completions.create(
+        model=tiny_folder,
+        prompt=prompts,
+        echo=True,
+        logprobs=1,
+        max_tokens=max_tokens,
+        temperature=0,
+        extra_body=IDS,
+    )
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        expected = plain_logprobs(tiny_model(), prompt[:1], prompt[1:] + choice.token_ids, 1).tolist()
+        assert choice.logprobs.token_logprobs[0] is None
+        assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+        assert len(choice.logprobs.text_offset) == len(prompt) + max_tokens
+
+
 def test_a_stream_adds_up_to_the_whole_reply(client, tiny_folder):
     ask = {"model": tiny_folder, "messages": CHAT, "max_completion_tokens": 40, "seed": 1, "extra_body": IDS}
     whole = client.chat.completions.create(**ask).choices[0]
@@ -84,6 +104,8 @@ def test_a_stream_adds_up_to_the_whole_reply(client, tiny_folder):
         ({"prompt": [VOCAB]}, 400, "outside the vocabulary"),
         ({"prompt": [5] * 1020}, 400, "maximum context length"),
         ({"n": 2, "temperature": 0}, 400, "n must be 1"),
+        ({"max_tokens": 0}, 400, "unless echo"),
+        ({"echo": True, "n": 2}, 400, "echo with"),
         ({"temperature": -1}, 400, "temperature"),
         ({"presence_penalty": 0.5}, 400, "does not support 'presence_penalty'"),
     ],

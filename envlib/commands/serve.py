@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+from typing import Any
 
+from envlib.bars import bar
+from envlib.commands import Command
 from envlib.driver import Driver
 from envlib.protocol import EnvInfo, Evaluation, Work, WorkRequest
 from envlib.transport import Refused, Service, rollout_api
@@ -19,7 +22,8 @@ async def serve(driver: Driver) -> None:
     log.info("%s has registered at %s, and waits for work from the trainer", driver.name, api.url)
     try:
         async with asyncio.TaskGroup() as jobs:
-            reason = await _work(driver, api, jobs)
+            with bar(driver.name, "groups", logged=False) as progress:
+                reason = await _work(driver, api, jobs, progress)
             raise _Finished  # cancels whatever is still in flight
     except* _Finished:
         log.info("the run is over: %s", reason)
@@ -31,7 +35,7 @@ class _Finished(Exception):
     pass
 
 
-async def _work(driver: Driver, api: Service, jobs: asyncio.TaskGroup) -> str:
+async def _work(driver: Driver, api: Service, jobs: asyncio.TaskGroup, progress: Any) -> str:
     sampling: dict[int, asyncio.Task[None]] = {}
     evaluating: dict[int, asyncio.Task[None]] = {}
     while True:
@@ -45,6 +49,7 @@ async def _work(driver: Driver, api: Service, jobs: asyncio.TaskGroup) -> str:
             return work.finished
         for ticket in work.tickets:
             sampling[ticket] = jobs.create_task(_sample(driver, api, ticket, work.version))
+            sampling[ticket].add_done_callback(lambda job: progress.update(not job.cancelled()))
         if work.evaluate:
             evaluating[work.version] = jobs.create_task(_evaluate(driver, api, work.version))
 
@@ -66,3 +71,6 @@ async def _evaluate(driver: Driver, api: Service, step: int) -> None:
     metrics = await driver.evaluation(step)
     await api.acall("/v1/evaluations", Evaluation(env=driver.name, step=step, metrics=metrics))
     log.info("evaluation at step %d: %s", step, metrics)
+
+
+SERVE = Command(serve, "feed the rollout API")

@@ -1,0 +1,1 @@
+"""The punchline task's data and reward model."""

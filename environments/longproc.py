@@ -1,0 +1,123 @@
+"""LongProc (Ye et al., arXiv 2501.05414): carry out a long procedure without a slip."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from environments.procedures import countdown, programs, routes
+from environments.procedures.generated import Generated
+from environments.procedures.problem import Grade, Problem
+from environments.procedures.sets import REPLY_TOKENS, SETS, TASKS, read_set
+from envlib import BaseEnv, BaseEnvConfig, Episode, Policy, Split
+from envlib.config import AnyCase
+from envlib.data.holdout import hold_out
+
+GENERATED = ("path_traversal", "countdown")
+GENERATED_FOR_TRAINING = 100_000
+
+
+class LongProcConfig(BaseEnvConfig):
+    task: Annotated[str, AnyCase] = Field(
+        "path_traversal",
+        description="A set in `data`, such as `countdown_0.5k`. `countdown` or `path_traversal` with no "
+        "length is generated. `max_tokens` defaults to 1,024, 3,072 or 9,216 by the length, else to 1,024.",
+    )
+    held_out: float = Field(0.2, ge=0, le=1, description="Share of the problems kept for evaluation.")
+    format_bonus: float = Field(0.1, ge=0, lt=1, description="For a well-formed answer, in training only.")
+    run_code: bool = Field(False, description="Let `pseudo_to_code` run the programs that a model writes.")
+    answer_only: bool = Field(
+        False, description="Open the answer's tag for the model and stop at its end, for small models."
+    )
+    path_steps: int = Field(3, ge=1, le=10_000, description="Steps in a generated route.")
+    path_extra_links: int = Field(2, ge=0, le=10_000, description="Links that are not on that route.")
+    countdown_numbers: int = Field(3, ge=2, le=100, description="Numbers in a generated countdown.")
+    countdown_largest: int = Field(9, ge=2, le=1_000_000, description="The largest that they may be.")
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.data and self.task not in SETS:
+            raise ValueError(f"with env.data, env.task must be one of: {', '.join(SETS)}")
+        if not self.data and self.task not in GENERATED:
+            raise ValueError(
+                f"env.task '{self.task}' is not generated: only {' and '.join(GENERATED)} are. For a set "
+                "such as countdown_0.5k, give env.data your copy of LongProc's data folder"
+            )
+        if self.kind == "pseudo_to_code" and not self.run_code:
+            raise ValueError(
+                f"{self.task} compiles and runs what a model writes, in a sandbox that does not protect "
+                "your files. To allow that, set env.run_code to true"
+            )
+        if self.answer_only and not hasattr(TASKS[self.kind], "TAG"):
+            raise ValueError(f"env.answer_only needs an answer in tags, which {self.task} does not have")
+        if "max_tokens" not in self.model_fields_set:
+            self.max_tokens = REPLY_TOKENS.get(self.task.rpartition("_")[2], 1024)
+        return self
+
+    @property
+    def kind(self) -> str:
+        return self.task.rpartition("_")[0] if self.data else self.task
+
+
+class LongProc(BaseEnv):
+    """Six procedures with long outputs. With no `--env.data`, the problems are generated."""
+
+    name = "longproc"
+    env_config_cls = LongProcConfig
+    config: LongProcConfig
+
+    async def setup(self) -> None:
+        config = self.config
+        self.graders = ThreadPoolExecutor(os.cpu_count())
+        self.training: Sequence[Problem]
+        self.held_out: Sequence[Problem]
+        if config.data:
+            problems = read_set(config.data, config.task)
+            self.training, self.held_out = hold_out(problems, config.held_out, lambda one: one.family)
+        else:
+            make = partial(routes.generate, steps=config.path_steps, extra_links=config.path_extra_links)
+            if config.task == "countdown":
+                make = partial(
+                    countdown.generate, count=config.countdown_numbers, largest=config.countdown_largest
+                )
+            side = partial(Generated, make, TASKS[config.task].SHORT_PROMPT, share=config.held_out)
+            self.training = side(count=GENERATED_FOR_TRAINING, held_out=False)
+            self.held_out = side(count=config.eval_tasks, held_out=True)
+        if config.kind == "pseudo_to_code":
+            programs.check_compiler()
+
+    def tasks(self, split: Split) -> Sequence[Problem]:
+        return self.training if split == "train" else self.held_out
+
+    def all_tasks(self) -> Sequence[Problem]:
+        return super().all_tasks() if self.config.data else self.held_out
+
+    async def rollout(self, task: Problem, policy: Policy) -> Episode:
+        prompt = task.prompt if isinstance(task.prompt, str) else task.prompt.read()
+        if self.config.answer_only:
+            tag = TASKS[self.config.kind].TAG
+            reply = await policy.chat(prompt, prefill=f"<{tag}>\n", stop=f"</{tag}>")
+            # The reply's text lacks the closing tag that it stopped at. Its ids have it.
+            output = f"<{tag}>\n" + self.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+        else:
+            reply = await policy.chat(prompt)
+            output = reply.text
+        grade = await self._grade(task, output)
+        bonus = self.config.format_bonus if policy.training and grade.well_formed else 0.0
+        form = {"well_formed": float(grade.well_formed), "truncated": float(reply.finish_reason == "length")}
+        return Episode(reward=grade.reward + bonus, metrics=grade.metrics | form, output=output)
+
+    async def grade(self, task: Problem, output: str) -> Episode:
+        grade = await self._grade(task, output)
+        return Episode(reward=grade.reward, metrics=grade.metrics)
+
+    async def _grade(self, task: Problem, output: str) -> Grade:
+        return await asyncio.get_running_loop().run_in_executor(self.graders, task.grade, output)
+
+
+if __name__ == "__main__":
+    LongProc.cli()

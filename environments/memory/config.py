@@ -1,0 +1,62 @@
+"""MemAgent's settings."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from environments.memory.needles import SENTENCES_PER_CHUNK, Kind
+from envlib import BaseEnvConfig
+from envlib.config import AnyCase
+
+
+class MemAgentConfig(BaseEnvConfig):
+    eval_data: str | None = Field(None, description="Held-out questions. Default: a share of `data`.")
+    held_out: float = Field(0.2, ge=0, le=1, description="That share. Unused if `eval_data` is given.")
+    chunk_tokens: int = Field(512, ge=1, description="Length of a chunk of a document.")
+    max_chunks: int = Field(
+        64, ge=1, description="Chunks read in training; `cut` is the share of longer documents."
+    )
+    memory_tokens: int | None = Field(
+        None, ge=1, description="Default: 128, or 10 for each needle asked for."
+    )
+    answer_tokens: int | None = Field(None, ge=1, description="Default: 64, or 6 for each needle asked for.")
+    answer_prefill: str | None = Field(
+        None, description="Opens the answer for the model. Default: `The answer is` for needles, else none."
+    )
+    memory_first: bool = Field(
+        False, description="Put the memory before the chunk, as published. A group then shares little."
+    )
+    train_reward: Annotated[Literal["strict", "f1"], AnyCase] = Field(
+        "strict", description="`f1` gives partial credit, in training only."
+    )
+    whole_context: bool = Field(
+        False, description="The baseline: one call, with as much of the document as the context holds."
+    )
+    needle_kind: Annotated[Kind, AnyCase] = Field(
+        "single", description="`single`, `multikey`, `multivalue` or `multiquery`."
+    )
+    needle_count: int = Field(3, ge=2, le=12, description="Needles in a task of the last three kinds.")
+    needle_chunks: int = Field(2, ge=1, le=10_000, description="Chunks in a generated task.")
+    blank_memory: bool = Field(False, description="Throw the memory away, to show that a task needs it.")
+
+    @model_validator(mode="after")
+    def _needles_fit(self) -> Self:
+        if self.needle_kind != "single" and self.needle_count > SENTENCES_PER_CHUNK * self.needle_chunks:
+            raise ValueError(f"a chunk holds {SENTENCES_PER_CHUNK} needles at most. Raise env.needle_chunks")
+        return self
+
+    @property
+    def needles(self) -> bool:
+        return not (self.data or self.eval_data)
+
+    @property
+    def budgets(self) -> tuple[int, int]:
+        """Tokens for the memory, and for the answer."""
+        asked = self.needle_count if self.needle_kind in ("multivalue", "multiquery") else 1
+        memory, answer = (10 * asked, 6 * asked) if self.needles else (128, 64)
+        return self.memory_tokens or memory, self.answer_tokens or answer
+
+    @property
+    def prefill(self) -> str:
+        usual = "The answer is" if self.needles else ""
+        return usual if self.answer_prefill is None else self.answer_prefill

@@ -1,0 +1,91 @@
+"""The `ruler` command: RULER-HQA, which asks the same questions about longer and longer documents."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from environments.memory.build import positive
+from environments.memory.haystacks import Haystacks
+from environments.memory.questions import COLUMNS, Question, paragraphs_of, read_questions
+from envlib import DistaffError
+from envlib.commands import Command
+from envlib.data.sources import data_files, read_rows, split_name
+from envlib.driver import Driver
+from envlib.journal import open_journal
+
+LENGTHS = [50 << doublings for doublings in range(8)]
+SHARES = ("em", "sub_em", "f1", "reward", "cut")
+
+
+async def ruler(
+    driver: Driver, documents: list[int] | None, questions: int, out: Path, baseline: bool
+) -> None:
+    env, given = driver.env, driver.env.config
+    if not (source := getattr(given, "eval_data", None) or given.data):
+        raise DistaffError("give raw HotpotQA, or a folder of eval_<N>.json files, as --env.data")
+    sets = _load(source, documents, questions, driver.seed)
+    # Each request has its own limit, and an episode over a million tokens may rightly take hours.
+    patience = {} if "worker_timeout" in given.model_fields_set else {"worker_timeout": math.inf}
+    results: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
+    for method in ["memory", "whole_context"][: 1 + baseline]:
+        env.config = given.model_copy(update=patience | {"whole_context": method == "whole_context"})
+        env._splits = {"train": [], "eval": [task for tasks in sets.values() for task in tasks]}
+        await driver.connect()
+        for length, tasks in sets.items():
+            with open_journal(out / f"{method}_{length}.jsonl", driver.settings("ruler")) as journal:
+                results[method][length] = await env._play_all(f"{method}, {length} documents", tasks, journal)
+    print(_table(results), f"The predictions are in {out}", json.dumps(results), sep="\n")
+
+
+def _load(source: str, lengths: list[int] | None, count: int, seed: int) -> dict[int, list[Question]]:
+    folder = Path(source).expanduser()
+    # MemAgent keeps its training files beside the evaluation ones.
+    listed = data_files(folder) if folder.is_dir() else []
+    files = [str(path) for path in listed if re.fullmatch(r"eval_\d+", split_name(path)[0])] or [source]
+    if paragraphs_of(next(read_rows(files[0], COLUMNS))):
+        haystacks = Haystacks(source, count, seed)
+        return {length: haystacks.of_length(length) for length in sorted(lengths or LENGTHS)}
+    found: dict[int, list[Question]] = defaultdict(list)
+    for file in files:
+        for question in read_questions(file):
+            if question.documents is None:
+                raise DistaffError(f"{file}: the row with the id {question.id} needs a num_docs")
+            found[question.documents].append(question)
+    if missing := sorted(set(lengths or []) - found.keys()):
+        has = ", ".join(map(str, sorted(found)))
+        raise DistaffError(f"{source} has no rows with {missing[0]} documents. Its lengths are: {has}")
+    return {length: found[length][:count] for length in sorted(lengths or found)}
+
+
+def _table(results: dict[str, dict[int, dict[str, float]]]) -> str:
+    rows = [["method", "documents", "tasks", "errors", *(f"{name} %" for name in SHARES)]]
+    for method, by_length in results.items():
+        for length, metrics in by_length.items():
+            counts = [f"{number:,.0f}" for number in (length, metrics["tasks"], metrics["errors"])]
+            rows.append([method, *counts, *(f"{100 * metrics[name]:.2f}" for name in SHARES)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+RULER = Command(
+    ruler,
+    "evaluate by document length, and print a table; it resumes",
+    {
+        "documents": {
+            "type": positive,
+            "nargs": "+",
+            "metavar": "N",
+            "help": "Default: the lengths in the data, or for raw HotpotQA 50 doubling to 6,400.",
+        },
+        "questions": {"type": positive, "default": 128, "metavar": "N", "help": "The first N. [%(default)s]"},
+        "out": {
+            "type": Path,
+            "default": "runs/ruler",
+            "metavar": "DIR",
+            "help": "Predictions. [%(default)s]",
+        },
+        "baseline": {"action": "store_true", "help": "Also read each document at once, with no memory."},
+    },
+)

@@ -1,0 +1,78 @@
+"""Countdown's depth-first search, written out in LongProc's trace format.
+
+The phrases are that format. Its prompts show them and its grader compares them, so they cannot be reworded.
+"""
+
+import itertools
+from collections.abc import Generator
+
+from environments.procedures.problem import branch
+
+HEADING = "# Search Procedure"
+CEILING = 2000
+
+
+def apply(a: int, sign: str, b: int) -> int | None:
+    """`None` where a division has no whole result."""
+    if sign == "/":
+        return a // b if b and a % b == 0 else None
+    return a + b if sign == "+" else a - b if sign == "-" else a * b
+
+
+def search(nums: list[int], target: int) -> tuple[list[str], list[str]] | None:
+    """The lines of the search and the equations that it finds, if it finds any."""
+    trace, walk = [f"Initial number set: {_state(nums, target)}"], _explore(nums, target, 1)
+    while True:
+        try:
+            trace.append(next(walk))
+        except StopIteration as end:
+            return (trace, end.value) if end.value else None
+
+
+def worked_reply(trace: list[str], equations: list[str]) -> str:
+    labels = ("Final step", "The step before", "The first step")
+    backwards = [f"{label}: {equation}" for label, equation in zip(labels, equations[::-1], strict=True)]
+    parts = [
+        [HEADING, *trace],
+        ["Now we have found the target, let's trace back the solution:", *backwards],
+        ["Output the solution in the required format:", "<Solution>", *equations, "</Solution>\n"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _state(pool: list[int], target: int) -> str:
+    if len(pool) == 2:
+        return f"{pool}, target: {target}, just two numbers left."
+    pairs = list(itertools.combinations(pool, 2))
+    return f"{pool}, target: {target}. Options for choosing two numbers: {pairs}."
+
+
+def _explore(pool: list[int], target: int, depth: int) -> Generator[str, None, list[str]]:
+    for pair in itertools.combinations(range(len(pool)), 2):
+        picked = tuple(pool[place] for place in pair)
+        rest = [number for place, number in enumerate(pool) if place not in pair]
+        if rest:
+            yield branch(depth, f"Pick two numbers {picked} (numbers left: {rest}). Try possible operations.")
+        a, b, inner = max(picked), min(picked), depth + bool(rest)
+        for sign in "+-*/":
+            c = apply(a, sign, b)
+            yield branch(inner, f"Try {a} {sign} {b} {_outcome(a, b, c, rest, target)}")
+            if c is None or c >= CEILING:
+                continue
+            later = (yield from _explore([c, *rest], target, inner + 1)) if rest else []
+            if later or (not rest and c == target):
+                return [f"{a} {sign} {b} = {c}", *later]
+    return []
+
+
+def _outcome(a: int, b: int, c: int | None, rest: list[int], target: int) -> str:
+    drop = "drop this branch."
+    if c is None:
+        return f"= {a / b:.1f}. {a / b:.1f} is a decimal, {drop}" if b else f"(invalid operation). {drop}"
+    if c >= CEILING:
+        return f"= {c}. {c} exceeds the maximum intermediate result, {drop}"
+    if rest:
+        return f"= {c}. Add {c} to the number set. Current number set: {_state([c, *rest], target)}"
+    return f"= {c}. Evaluate {c} " + (
+        f"== {target}, target found!" if c == target else f"!= {target}, {drop}"
+    )

@@ -1,0 +1,90 @@
+"""Pseudocode to code: write the C++ program, which must then pass the row's tests."""
+
+import logging
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from environments.procedures.problem import Gold, Grade
+from environments.procedures.sandbox import Limits, run_confined
+from envlib import DistaffError
+from envlib.data.row import Row
+
+log = logging.getLogger("distaff")
+
+TESTS = 10
+# The prompt tells the model that these are there.
+LIBRARIES = """cstdio iostream vector algorithm numeric cmath cstring set map queue stack list fstream climits
+cassert iomanip sstream bitset""".split()  # noqa: SIM905
+PREAMBLE = "".join(f"#include <{name}>\n" for name in LIBRARIES) + "using namespace std;\n"
+
+COMPILER = Limits(seconds=60, memory=2 << 30, output=256 << 20, may_fork=True)
+PROGRAM = Limits(seconds=3, memory=1 << 30, output=4 << 20, may_fork=False)
+
+Test = tuple[list[str], list[str]]
+
+
+class ProgramRow(BaseModel):
+    problem_id: str | int
+    pseudocode_lines: list[str]
+    code_lines: list[str]
+    testcases: list[Test] = Field(min_length=1)
+
+
+def read(row: Row, folder: Path) -> Gold:
+    own = row.parse(ProgramRow)
+    reference = "\n".join(["```cpp", *own.code_lines, "```"])
+    values: dict[str, object] = {"pseudocode": "\n".join(own.pseudocode_lines)}
+    return Gold(values, str(own.problem_id), reference, partial(grade, tests=own.testcases[:TESTS]))
+
+
+def extract(reply: str) -> str | None:
+    program, closed, _ = reply.replace("```c++", "```cpp").partition("```cpp")[2].rpartition("```")
+    return program if closed else None
+
+
+def grade(reply: str, tests: list[Test]) -> Grade:
+    if (program := extract(reply)) is None:
+        return Grade.of(False, 0.0, False, False)
+    with tempfile.TemporaryDirectory(prefix="distaff-") as name:
+        compiled = _compile(program, Path(name)) is None
+        right = compiled and all(_passes(test, Path(name)) for test in tests)
+    return Grade.of(right, 0.0, True, compiled)
+
+
+def check_compiler() -> None:
+    """A missing or broken compiler would fail every program, and look like a model that cannot code."""
+    with tempfile.TemporaryDirectory(prefix="distaff-") as name:
+        fault = _compile("int main() { int n; cin >> n; cout << n + 1 << endl; }", Path(name))
+        if fault is not None or not _passes((["41"], ["42"]), Path(name)):
+            raise DistaffError(
+                f"g++ cannot build and run a trivial program in {tempfile.gettempdir()}, so no reply could "
+                f"score. Mend g++, or set TMPDIR to a folder that allows programs. {fault or '':.500}"
+            )
+        if not run_confined(["./main"], Path(name), b"0", PROGRAM).isolated:
+            log.warning("this system allows no namespaces, so a model's programs can reach the network")
+
+
+def _compile(program: str, folder: Path) -> str | None:
+    """What is wrong with the program, if it does not compile."""
+    if not (compiler := shutil.which("g++")):
+        raise DistaffError("pseudo_to_code needs g++, and there is none on the PATH. Install it")
+    (folder / "main.cpp").write_text(PREAMBLE + program, encoding="utf-8", errors="replace")
+    (folder / "main.cpp").chmod(0o644)  # the compiler may run as another user
+    command = [compiler, "-std=c++11", "-O", "-w", "-fmax-errors=1", "-o", "main", "main.cpp"]
+    result = run_confined(command, folder, b"", COMPILER)
+    if result.succeeded:
+        return None
+    # The messages quote the program, so only a disk that really is full counts as our fault.
+    if b"No space left" in result.errors and shutil.disk_usage(folder).free < COMPILER.output:
+        raise DistaffError(f"{folder.parent} is full, so programs cannot be compiled")
+    return result.errors.decode(errors="replace")
+
+
+def _passes(test: Test, folder: Path) -> bool:
+    given, wanted = (("\n".join(lines) + "\n").encode(errors="replace") for lines in test)
+    result = run_confined(["./main"], folder, given, PROGRAM)
+    return result.in_time and result.output == wanted

@@ -1,0 +1,74 @@
+"""HTML to TSV: copy the items of a web page into a table."""
+
+import csv
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from environments.procedures.problem import Gold, Grade
+from envlib.data.row import Row
+from envlib.data.squash import squash
+from envlib.files import read_text
+
+MAX_PAGE_BYTES = 64 << 20
+MAX_CELL = 131_072
+"""The default limit of Python's `csv`, which other readers in this process may have raised."""
+
+Table = list[tuple[str, ...]]
+
+
+class TableRow(BaseModel):
+    task_id: str | int
+    html_path: str
+    task_topic: str
+    task_description: str
+    filtering_instruction: str = ""
+    tsv_header: str
+    gt: str
+    website_id: str | int | None = None
+
+
+def read(row: Row, folder: Path) -> Gold:
+    own = row.parse(TableRow)
+    relative = Path(own.html_path.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or not (folder / relative).is_file():
+        raise row.error(f"html_path must name a file inside {folder}, but is '{own.html_path:.200}'")
+    if not (gold := parse_table(own.gt)):
+        raise row.error("gt must be a table with tabs: a header, and at least one row of the same width")
+    values = own.model_dump() | {"html_str": read_text(folder / relative, MAX_PAGE_BYTES)}
+    family = str(own.website_id or own.html_path)
+    return Gold(values, family, f"```tsv\n{own.gt}\n```", partial(grade, gold=gold), own.task_id)
+
+
+def parse_table(text: str) -> Table:
+    """The squashed rows under the header. There are none if the text is no table."""
+    try:
+        header, *rows = csv.reader(text.strip().split("\n"), delimiter="\t")
+    except csv.Error:
+        return []
+    if any(len(cell) > MAX_CELL for row in [header, *rows] for cell in row):
+        return []
+    if rows and len(rows[-1]) != len(header):
+        rows.pop()
+    unknown = ("na",) * len(header)
+    return [
+        tuple(squash(cell).replace(" ", "") for cell in row) if len(row) == len(header) else unknown
+        for row in rows
+    ]
+
+
+def grade(reply: str, gold: Table) -> Grade:
+    _, fenced, rest = reply.partition("```tsv")
+    body, closed, _ = rest.rpartition("```")
+    rows = parse_table(body if closed else rest if fenced else reply)
+    if not rows or len(rows[0]) != len(gold[0]):
+        return Grade(0.0, dict.fromkeys(("f1", "precision", "recall", "extraction_rate"), 0.0), False)
+    given = Counter(rows)
+    precision = (given & Counter(gold)).total() / len(rows)
+    recall = sum(row in given for row in gold) / len(gold)
+    f1 = 2 * precision * recall / (precision + recall) if precision else 0.0
+    filled = any(cell not in ("", "na") for row in given for cell in row)
+    metrics = {"f1": f1, "precision": precision, "recall": recall, "extraction_rate": 1.0}
+    return Grade(f1, metrics, bool(closed) and filled)

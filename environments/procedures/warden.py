@@ -1,0 +1,95 @@
+"""The process that starts one confined program, and ends it on time even if the environment has died.
+
+It is a script of its own because namespaces and limits cannot safely be set in a process with threads.
+"""
+
+import ctypes
+import json
+import os
+import resource
+import signal
+import sys
+import time
+
+NOBODY = 65534
+NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x10000000, 0x20000000, 0x40000000
+MAX_STRETCH = 20
+"""However busy the machine is, a program gets no more than this many times its limit."""
+
+
+def isolate() -> bool:
+    """Leave the network, and put the next child where it sees no other process."""
+    unshare = getattr(ctypes.CDLL(None), "unshare", None)
+    flags = NEW_PIDS | NEW_NETWORK | (NEW_USERS if os.geteuid() else 0)
+    return unshare is not None and unshare(flags) == 0
+
+
+def become(command: list[str], streams: list[int], limits: dict[int, int], as_root: bool) -> None:
+    os.setsid()
+    if as_root:  # no limit on processes binds root
+        os.chown(".", NOBODY, NOBODY)
+        os.setgroups([])
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+    complaints = os.dup(2)  # closed by a successful exec
+    try:
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a program would inherit that
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+        for kind, value in limits.items():
+            ceiling = resource.getrlimit(kind)[1]
+            value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+            resource.setrlimit(kind, (value, value))
+        os.execv(command[0], command)
+    finally:
+        os.dup2(complaints, 2)
+
+
+def seconds_queued(pid: int) -> float:
+    """How long the program has waited for a core. That is the machine's load, and not its fault."""
+    try:
+        with open(f"/proc/{pid}/schedstat") as file:  # noqa: PTH123
+            return int(file.read().split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
+
+
+def watch(pid: int, seconds: int) -> int | None:
+    """The program's wait status, or `None` if it ran out of time. Nothing in its group survives."""
+    began, pause = time.monotonic(), 0.001
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        spent = time.monotonic() - began
+        if spent - seconds_queued(pid) > seconds or spent > MAX_STRETCH * seconds:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            break
+        time.sleep(pause := min(2 * pause, 0.02))
+    try:  # noqa: SIM105
+        os.killpg(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):
+        pass
+    return ended[1] if ended[0] else None
+
+
+def main() -> None:
+    order = json.loads(sys.argv[1])
+    limits = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_CPU: order["seconds"] + 1,  # for a process that has left the group
+        resource.RLIMIT_FSIZE: order["output"],
+        resource.RLIMIT_NOFILE: 256,
+    }
+    limits |= {} if order["may_fork"] else {resource.RLIMIT_NPROC: 0}
+    limits[resource.RLIMIT_AS] = order["memory"]
+    as_root = os.geteuid() == 0
+    isolated = isolate()
+    if (pid := os.fork()) == 0:
+        become(order["command"], order["streams"], limits, as_root)
+    status = watch(pid, order["seconds"])
+    print(json.dumps({"in_time": status is not None, "succeeded": status == 0, "isolated": isolated}))
+
+
+if __name__ == "__main__":
+    main()

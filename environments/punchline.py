@@ -1,0 +1,128 @@
+"""Punchline VR-CLI: reward the reasoning that makes a joke's true punchline more likely."""
+
+from pydantic import Field, SecretStr
+
+from environments.jokes.judge import Judge, Scorer
+from environments.jokes.posts import Joke, read_jokes
+from environments.jokes.scorers import LocalScorer, RemoteScorer
+from envlib import APIServerConfig, BaseEnv, BaseEnvConfig, Episode, Policy, Split
+from envlib.config import Device, Dtype
+from envlib.data.holdout import hold_out
+from envlib.data.squash import squash
+from envlib.errors import Unreachable
+from envlib.pretrained import render_chat
+from envlib.tickets import current_ticket
+
+DATASET = "SocialGrep/one-million-reddit-jokes"
+LOCAL_REWARD_MODEL = "Qwen/Qwen3-1.7B-Base"
+OPEN, CLOSE = "<think>", "</think>"
+
+SYSTEM = (
+    "The user gives the opening of a joke. Find a punchline that takes the listener by surprise, fits once "
+    f"it is heard, and needs no explaining. Work it out between {OPEN} and {CLOSE}, and then tell it."
+)
+EXAMPLE = [
+    {"role": "user", "content": "Why did the lamp fail its exam?"},
+    {
+        "role": "assistant",
+        "content": f"{OPEN}A lamp can be bright, and so can a pupil.{CLOSE}It was not very bright.",
+    },
+    {"role": "user", "content": "What does a baker do at the gym?"},
+    {"role": "assistant", "content": f"{OPEN}Rolls are bread, and also an exercise.{CLOSE}Forward rolls."},
+]
+
+
+class PunchlineConfig(BaseEnvConfig):
+    max_tokens: int = Field(3000, ge=1, description="Length of the reasoning, with its tags.")
+    eval_tasks: int = Field(64, ge=0, description="Most held-out jokes in an evaluation.")
+    held_out: float = Field(0.2, ge=0, le=1, description="Share of the questions kept for evaluation.")
+    min_score: int = Field(75, description="Posts with fewer votes are left out.")
+    coach: bool = Field(
+        False, description=f"Show two examples and open `{OPEN}`, for a model that has not learned to reason."
+    )
+    reward_model: str | None = Field(
+        None, description=f"The frozen model. Default: `{LOCAL_REWARD_MODEL}`, or the first a server lists."
+    )
+    reward_device: Device = Field("auto", description="`cpu`, `cuda` or `cuda:N`, for a local reward model.")
+    reward_dtype: Dtype = Field("auto", description="`float32` or `bfloat16`. `auto` is `bfloat16` on a GPU.")
+    reward_base_url: str | None = Field(None, description="A server that holds the reward model.")
+    reward_api_key: SecretStr | None = Field(None, description="Its bearer token. Never saved or logged.")
+    reward_tokenizer: str | None = Field(None, description="Its model's tokenizer, if that has another name.")
+
+
+class Punchline(BaseEnv):
+    """Reason about a joke's opening. A frozen model says how much that helps it to guess the punchline."""
+
+    name = "punchline"
+    env_config_cls = PunchlineConfig
+    config: PunchlineConfig
+
+    async def setup(self) -> None:
+        config = self.config
+        self.jokes = read_jokes(config.data or DATASET, config.min_score)
+        self.training, self.held_out = hold_out(
+            self.jokes, config.held_out, lambda joke: squash(joke.question)
+        )
+        self.scorer: Scorer
+        if config.reward_base_url:
+            server = APIServerConfig(
+                base_url=config.reward_base_url, model_name=config.reward_model, api_key=config.reward_api_key
+            )
+            self.scorer = RemoteScorer(server, config.reward_tokenizer, self.server.service.patience)
+        else:
+            name = config.reward_model or LOCAL_REWARD_MODEL
+            self.scorer = LocalScorer(name, config.reward_device, config.reward_dtype)
+        self.judge = Judge(self.scorer)
+
+    def tasks(self, split: Split) -> list[Joke]:
+        return self.training if split == "train" else self.held_out
+
+    def all_tasks(self) -> list[Joke]:
+        return self.jokes
+
+    async def rollout(self, task: Joke, policy: Policy) -> Episode:
+        self._require_frozen_judge()
+        examples = EXAMPLE if self.config.coach else []
+        chat = [{"role": "system", "content": SYSTEM}, *examples, {"role": "user", "content": task.question}]
+        prefill = OPEN if self.config.coach and not self._template_opens(chat) else ""
+        # The model's own punchline earns nothing, so it is never sampled, and never trained.
+        reply = await policy.chat(chat, prefill=prefill, stop=CLOSE)
+        # The ids have the closing tag, which the text lacks, and the tags may be special tokens.
+        written = self.tokenizer.decode(reply.token_ids, clean_up_tokenization_spaces=False)
+        opened = self.tokenizer.decode(reply.prompt_ids[-16:]).rstrip().endswith(OPEN)
+        return await self.grade(task, OPEN * opened + written)
+
+    async def grade(self, task: Joke, output: str) -> Episode:
+        reasoning, closed, _ = output.partition(OPEN)[2].partition(CLOSE)
+        reasoning = reasoning.strip() if closed else ""
+        reward = await self.judge.reward(task, reasoning) if reasoning else -1.0
+        metrics = {
+            "reasoned": float(bool(reasoning)),
+            "has_punchline": float(contains(reasoning, task.punchline)),
+        }
+        return Episode(reward=reward, metrics=metrics, output=output, answer=reasoning)
+
+    def _template_opens(self, chat: list[dict[str, str]]) -> bool:
+        return render_chat(self.tokenizer, chat, **self.config.chat_template_kwargs).rstrip().endswith(OPEN)
+
+    def _require_frozen_judge(self) -> None:
+        """Checked here, since only a ticket tells whether a trainer is changing the policy's server."""
+        if isinstance(self.scorer, RemoteScorer) and current_ticket.get().version is not None:
+            judge, policy = (
+                service.url.replace("//localhost", "//127.0.0.1")
+                for service in (self.scorer.service, self.server.service)
+            )
+            if judge == policy:
+                raise Unreachable(
+                    "env.reward_base_url is the server in training. The reward model must be frozen"
+                )
+
+
+def contains(reasoning: str, punchline: str) -> bool:
+    """As whole words, apart from letter case, punctuation and articles."""
+    words = squash(punchline)
+    return f" {words} " in f" {squash(reasoning)} " if words else punchline in reasoning
+
+
+if __name__ == "__main__":
+    Punchline.cli()

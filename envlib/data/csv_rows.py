@@ -1,0 +1,71 @@
+"""The rows of a CSV file, under whichever separator and line hold the columns that the reader knows."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from envlib.data.row import key_name
+from envlib.data.text import MAX_ROW_CHARACTERS, check_text, open_text
+from envlib.errors import DistaffError
+
+SEPARATORS = ",;\t|"
+MAX_LINES_ABOVE_HEADER = 50
+
+
+def csv_values(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with open_text(path) as file:
+        lines = _lines(path, file)
+        above, header, dialect = _find_header(path, lines, columns)
+        reader, line = csv.reader(lines, strict=True, **dialect), above + 1
+        try:
+            for cells in reader:
+                where, line = f"{path}, line {line}", above + reader.line_num + 1
+                if any(cell.strip() for cell in cells[len(header) :]):
+                    raise DistaffError(
+                        f"{where}: the row has {len(cells)} cells, and the header {len(header)}. "
+                        f"Put quotes round any cell that holds {dialect['delimiter']!r}"
+                    )
+                # The header comes again where two files were joined.
+                if any(cell.strip() for cell in cells) and not _is_header(cells, header):
+                    yield where, dict(zip(header, cells, strict=False))
+        except csv.Error as error:
+            raise DistaffError(
+                f"{path}, line {line}: not valid CSV ({error}). Close each quote, and double any in a cell"
+            ) from None
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
+        if len(line) == MAX_ROW_CHARACTERS:
+            raise DistaffError(f"{path}, line {number}: a row may have {len(line):,} characters at most")
+        yield check_text(line, path, number).rstrip("\x1a")
+
+
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    return all(
+        key_name(cell[:200]) == name for cell, name in itertools.zip_longest(cells, header, fillvalue="")
+    )
+
+
+def _find_header(
+    path: Path, lines: Iterator[str], columns: Collection[str]
+) -> tuple[int, list[str], dict[str, Any]]:
+    """The first line that names two known columns: its number, its names and its dialect."""
+    for number, line in enumerate(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1), 1):
+        for separator in SEPARATORS:
+            dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+            names = [key_name(cell) for cell in next(csv.reader([line], **dialect), [])]
+            known = [name for name in names if name.partition(".")[0] in columns]
+            if len(set(known)) > 1:
+                if repeated := [name for name in known if known.count(name) > 1]:
+                    raise DistaffError(
+                        f"{path}, line {number}: two columns are called {repeated[0]}. Drop one"
+                    )
+                return number, names, dialect
+    raise DistaffError(
+        f"{path}: none of its first {MAX_LINES_ABOVE_HEADER} lines is a header with the columns "
+        f"{', '.join(columns)}, separated by commas, semicolons, tabs or bars"
+    )

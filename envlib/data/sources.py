@@ -1,0 +1,105 @@
+"""Rows from a JSON, JSONL, CSV or parquet file, a folder of them, or a Hugging Face dataset."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from envlib.data.csv_rows import csv_values
+from envlib.data.json_rows import json_values
+from envlib.data.row import Row, lower_keys
+from envlib.data.text import open_bytes, open_text
+from envlib.errors import DistaffError, first_line
+
+KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+BATCH_ROWS = 64
+_DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::(\w+))?")
+
+
+def read_rows(source: str | Path, columns: Collection[str]) -> Iterator[Row]:
+    """One row at a time. `columns` are names that a CSV file's header can be recognised by."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        rows: Iterator[Row] = (row for file in data_files(path) for row in _read_file(file, columns))
+    elif path.exists():
+        rows = _read_file(path, columns)
+    elif (name := _DATASET.fullmatch(str(source))) and not split_name(path)[1]:
+        rows = _rows(read_dataset(*name.groups()))
+    else:
+        raise DistaffError(f"there is no data file or folder '{source}' (looked from {Path.cwd()})")
+    if (first := next(rows, None)) is None:
+        raise DistaffError(f"{source} holds no rows. Data files are JSON, JSONL, CSV or parquet")
+    yield first
+    yield from rows
+
+
+def data_files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if split_name(path)[1] and path.name[0] != "."]
+
+
+def find_file(folder: Path, stem: str) -> Path | None:
+    """The data file of this name, of whichever kind. JSON comes first, as the others are made from it."""
+    found = [path for path in data_files(folder) if split_name(path)[0] == stem] if folder.is_dir() else []
+    return min(found, key=lambda path: KINDS.index(split_name(path)[1]), default=None)
+
+
+def split_name(path: Path) -> tuple[str, str]:
+    """A data file's stem and kind, in lower case and without `.gz`. Any other file has no kind."""
+    name = path.name.lower().removesuffix(".gz")
+    kind = next((kind for kind in KINDS if name.endswith(kind)), "")
+    return name.removesuffix(kind), kind
+
+
+def _read_file(path: Path, columns: Collection[str]) -> Iterator[Row]:
+    if not path.is_file():
+        raise DistaffError(f"{path} is not a plain file. Save the rows to one")
+    with open_text(path) as file:
+        start = file.read(4096).lstrip()
+    kind = split_name(path)[1]
+    if start.startswith("PK\x03\x04"):
+        raise DistaffError(f"{path} is a zip file or a workbook. Unpack it, or save it as CSV")
+    if start.startswith("version https://git-lfs"):
+        raise DistaffError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`")
+    if kind == ".parquet" or start.startswith("PAR1"):
+        return _rows(_parquet_values(path))
+    if "json" in kind or (not kind and start.startswith(("{", "["))):
+        return _rows(json_values(path))
+    return _rows(csv_values(path, columns), flat=True) if start else iter(())
+
+
+def _rows(values: Iterator[tuple[str, Any]], flat: bool = False) -> Iterator[Row]:
+    for where, value in values:
+        if not isinstance(value, dict):
+            raise DistaffError(f"{where}: a row must be an object with named fields, but is {value!r:.40}")
+        try:
+            yield Row(where, lower_keys(value), flat)
+        except RecursionError:
+            raise DistaffError(f"{where}: the row is nested too deeply") from None
+
+
+def _parquet_values(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            batches = table.iter_batches(BATCH_ROWS, use_threads=False)
+            for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+                yield f"{path}, row {index}", row
+    except (pyarrow.ArrowException, OSError, EOFError) as error:
+        raise DistaffError(f"{path} is not a readable parquet file: {first_line(error)}") from None
+
+
+def read_dataset(name: str, config: str | None, split: str | None) -> Iterator[tuple[str, Any]]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, config or None, split=split or "train")
+    except Exception as error:  # the hub's clients raise many unrelated types
+        raise DistaffError(
+            f"'{name}' is no file or folder, and did not load as a Hugging Face dataset. Give env.data a "
+            f"copy that you have saved ({first_line(error)})"
+        ) from None
+    batches = dataset.with_format("arrow").iter(BATCH_ROWS)
+    for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+        yield f"{name}, row {index}", row

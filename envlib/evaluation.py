@@ -1,0 +1,76 @@
+"""Playing held-out tasks: each once, greedily, with the predictions saved as they come."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from envlib.bars import bar
+from envlib.episode import Episode
+from envlib.errors import DistaffError
+from envlib.group import mean_metrics
+from envlib.health import check_errors
+from envlib.journal import Journal
+
+
+def task_id(task: Any, row: int) -> Any:
+    """A task's own `id`, as a key or an attribute, else its place."""
+    found = task.get("id") if isinstance(task, Mapping) else getattr(task, "id", None)
+    return found if isinstance(found, str | int) else row
+
+
+async def play_all(
+    label: str,
+    tasks: Sequence[Any],
+    play: Callable[[Any, int], Awaitable[Episode]],
+    max_error_share: float,
+    journal: Journal | None,
+    logged: bool,
+) -> dict[str, float]:
+    """The mean reward and metrics. A task in the journal is not played again, and one that failed is."""
+    scored = _saved(journal, tasks) if journal else {}
+    errors: list[str] = []
+
+    async def one(place: int, progress: Any) -> None:
+        episode = await play(tasks[place], place)
+        if episode.error is not None:
+            errors.append(episode.error)
+            # It can only get worse from here, so the hours that the rest may take are not spent.
+            check_errors("held-out tasks", len(tasks) - len(errors), errors, max_error_share)
+        else:
+            scored[place] = episode
+            if journal:
+                journal.add({"id": task_id(tasks[place], place), "place": place} | _prediction(episode))
+        progress.update()
+
+    with bar(label, "tasks", len(tasks), len(scored), logged) as progress:
+        try:
+            async with asyncio.TaskGroup() as jobs:
+                for place in sorted(set(range(len(tasks))) - scored.keys()):
+                    jobs.create_task(one(place, progress))
+        except* Exception as failures:
+            raise failures.exceptions[0] from None
+    if not scored:
+        raise DistaffError(f"all {len(tasks)} held-out tasks failed. The first: {errors[0]}")
+    counts = {"tasks": len(scored), "errors": len(errors)}
+    reward = fmean(episode.reward or 0.0 for episode in scored.values())
+    return mean_metrics(episode.metrics for episode in scored.values()) | {"reward": reward} | counts
+
+
+def _prediction(episode: Episode) -> dict[str, Any]:
+    metrics = {name: float(value) for name, value in episode.metrics.items()}
+    reward = float(episode.reward or 0.0)
+    return {"output": episode.output, "answer": episode.answer, "reward": reward, "metrics": metrics}
+
+
+def _saved(journal: Journal, tasks: Sequence[Any]) -> dict[int, Episode]:
+    saved = {}
+    for entry in journal.earlier():
+        try:
+            if (place := entry["place"]) < len(tasks):
+                saved[place] = Episode(reward=entry["reward"], metrics=entry["metrics"])
+                if entry["id"] != task_id(tasks[place], place):
+                    raise DistaffError(f"{journal.path} is about other data. Name another file")
+        except (LookupError, TypeError, ValueError):
+            raise DistaffError(f"{journal.path}: '{entry!s:.60}' is no prediction. Delete its line") from None
+    return saved
