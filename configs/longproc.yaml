@@ -4,10 +4,10 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 env:
   type: longproc
   task: path_traversal
-  path_steps: 2
-  path_extra_links: 0
+  path_steps: 1
+  path_extra_links: 1
   answer_only: true
-  max_tokens: 32
+  max_tokens: 20
   eval_tasks: 50
 
 inference:

@@ -6,10 +6,10 @@ env:
     eval_tasks: 32
   - type: longproc
     task: path_traversal
-    path_steps: 2
-    path_extra_links: 0
+    path_steps: 1
+    path_extra_links: 1
     answer_only: true
-    max_tokens: 32
+    max_tokens: 20
     eval_tasks: 32
   - type: punchline
     reward_model: HuggingFaceTB/SmolLM2-135M

@@ -1,12 +1,14 @@
 """Punchline VR-CLI: reward the reasoning that makes a joke's true punchline more likely."""
 
+from typing import Annotated
+
 from pydantic import Field, SecretStr
 
 from environments.jokes.judge import Judge, Scorer
 from environments.jokes.posts import Joke, read_jokes
 from environments.jokes.scorers import LocalScorer, RemoteScorer
 from envlib import APIServerConfig, BaseEnv, BaseEnvConfig, Episode, Policy, Split
-from envlib.config import Device, Dtype
+from envlib.config import FREE, Device, Dtype
 from envlib.data.holdout import hold_out
 from envlib.data.squash import squash
 from envlib.errors import Unreachable
@@ -43,9 +45,13 @@ class PunchlineConfig(BaseEnvConfig):
     reward_model: str | None = Field(
         None, description=f"The frozen model. Default: `{LOCAL_REWARD_MODEL}`, or the first a server lists."
     )
-    reward_device: Device = Field("auto", description="`cpu`, `cuda` or `cuda:N`, for a local reward model.")
+    reward_device: Annotated[Device, FREE] = Field(
+        "auto", description="`cpu`, `cuda` or `cuda:N`, for a local reward model."
+    )
     reward_dtype: Dtype = Field("auto", description="`float32` or `bfloat16`. `auto` is `bfloat16` on a GPU.")
-    reward_base_url: str | None = Field(None, description="A server that holds the reward model.")
+    reward_base_url: Annotated[str | None, FREE] = Field(
+        None, description="A server that holds the reward model."
+    )
     reward_api_key: SecretStr | None = Field(None, description="Its bearer token. Never saved or logged.")
     reward_tokenizer: str | None = Field(None, description="Its model's tokenizer, if that has another name.")
 

@@ -16,6 +16,8 @@ from envlib.errors import DistaffError
 
 API_PORT = 8000
 INFERENCE_PORT = 9001
+FREE = "free"
+"""In a key's `Annotated`, says that it may change when a run is resumed."""
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Algorithm = Literal["grpo", "rloo"]
@@ -69,11 +71,11 @@ class BaseEnvConfig(Section):
     )
 
 
-# These say where or how fast an environment works, and not what its tasks or rewards are.
-FREE_ENV_KEYS = {
-    *("max_episodes", "worker_timeout", "max_error_share", "weight", "rollout_server_url"),
-    *("total_steps", "data_path_to_save_groups", "reward_device", "reward_base_url"),
-}
+def free_keys(config: BaseEnvConfig) -> set[str]:
+    """The keys that say where or how fast an environment works, and not what its tasks or rewards are."""
+    marked = {key for key, field in type(config).model_fields.items() if FREE in field.metadata}
+    paces = {"max_episodes", "worker_timeout", "max_error_share", "weight", "total_steps"}
+    return marked | paces | {"rollout_server_url", "data_path_to_save_groups"}
 
 
 def public_settings(config: BaseEnvConfig) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from typing import Any
 
-from envlib.config import FREE_ENV_KEYS, BaseEnvConfig, public_settings
+from envlib.config import BaseEnvConfig, free_keys, public_settings
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, Unreachable
 from envlib.group import ScoredDataGroup, is_number
@@ -47,8 +47,8 @@ class Driver:
 
     def settings(self, command: str) -> dict[str, Any]:
         """What a command's results depend on. It resumes a file only under the same ones."""
-        own = public_settings(self.env.config)
-        fixed = {f"env.{key}": own[key] for key in own if key not in FREE_ENV_KEYS | {"eval_tasks"}}
+        own, free = public_settings(self.env.config), free_keys(self.env.config) | {"eval_tasks"}
+        fixed = {f"env.{key}": own[key] for key in own if key not in free}
         model = self.env.server.model
         return {"command": command, "env": self.name, "seed": self.seed, "model": model.source} | fixed
 

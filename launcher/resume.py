@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from envlib.config import FREE_ENV_KEYS, RunConfig, public_settings
+from envlib.config import RunConfig, free_keys, public_settings
 from envlib.errors import DistaffError
 from envlib.files import write_text
 from envlib.rundir import CONFIG, METRICS, STORE, list_checkpoints
@@ -21,7 +21,9 @@ def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) 
         {"type": env.spec, **public_settings(env.config), "name": name} for name, env in envs.items()
     ]
     path, moved_to = run_dir / CONFIG, None
-    if path.exists() and (changes := _changes(load_config(str(path)).model_dump(mode="json"), resolved)):
+    if path.exists() and (
+        changes := _changes(load_config(str(path)).model_dump(mode="json"), resolved, envs)
+    ):
         if list_checkpoints(run_dir):
             raise DistaffError(
                 f"{run_dir} holds a run with other settings: {'; '.join(changes)}. "
@@ -32,13 +34,14 @@ def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) 
     return moved_to
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _changes(old: dict[str, Any], new: dict[str, Any], envs: dict[str, Environment]) -> list[str]:
     """The differences that would mix two runs' tasks or rewards."""
     names = [[env.get("name") for env in config["env"]] for config in (old, new)]
     pairs = [(key, old[key], new[key]) for key in ("model", "seed")] + [("env", *names)]
     if names[0] == names[1]:
         for before, now in zip(old["env"], new["env"], strict=True):
-            shared = [key for key in now if key in before and key not in FREE_ENV_KEYS]
+            free = free_keys(envs[now["name"]].config)
+            shared = [key for key in now if key in before and key not in free]
             pairs += [(f"env.{key}", before[key], now[key]) for key in shared]
     return [f"{key} was {before!r} and is now {now!r}" for key, before, now in pairs if before != now]
 

@@ -13,6 +13,7 @@ log = logging.getLogger("distaff")
 
 COLUMNS = ("title", "selftext", "score")
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0{1,2})?")
+_EXPONENT = re.compile(r"-?\d(?:\.\d{1,18})?[eE]\+?\d{1,2}")
 _GROUPED = re.compile(r"-?\d{1,3}(?:(?:[,'\s]|\.(?!000$))\d{3}){1,5}")
 
 
@@ -60,8 +61,11 @@ def _text(value: object) -> str:
 
 
 def _score(row: Row) -> int | None:
-    if not (text := _text(row.fields.get("score")).strip().replace("\u2212", "-")):
+    text = _text(row.fields.get("score")).strip().replace("\u2212", "-")
+    if text.lower() in ("", "nan", "na", "n/a", "null"):
         return None
+    if _EXPONENT.fullmatch(text):
+        return round(float(text))
     if found := _WHOLE.fullmatch(text):
         return int(found[1])
     if _GROUPED.fullmatch(text):

@@ -34,8 +34,12 @@ class LocalScorer:
 
 
 def _load(name: str, device: str, dtype: str) -> Any:
+    import torch
+
     from modellib.loading import load_model, pick_device, pick_dtype
 
+    # The sampler works at the same time. With a full team of threads each, both mostly wait for their own.
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     return load_model(name, pick_device(device), pick_dtype(dtype, pick_device(device)))
 
 

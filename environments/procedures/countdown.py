@@ -79,8 +79,10 @@ def grade(reply: str, nums: list[int], target: int, trace: list[str]) -> Grade:
     body = tag_body(reply, TAG)
     lines = (body or "").split("\n", len(nums))
     equations = [found for line in lines if (found := _EQUATION.fullmatch(line))]
-    well_formed = len(lines) == len(equations) == len(nums) - 1
-    right = well_formed and _reaches(equations, nums, target)
+    parses = len(lines) == len(equations) == len(nums) - 1
+    right = parses and _reaches(equations, nums, target)
+    # It must begin with the problem's numbers, or a model learns to copy the prompt's example for the bonus.
+    well_formed = parses and Counter(map(int, equations[0].group(1, 3))) <= Counter(nums)
     return Grade.of(right, _search_share(reply, trace), body is not None, well_formed)
 
 

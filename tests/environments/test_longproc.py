@@ -29,6 +29,7 @@ def folder(tmp_path):
         (ROUTE, False, 1),
         (ROUTE.replace("bus", "ferry"), True, 0.1),
         (ROUTE.replace("bus", "ferry"), False, 0),
+        (ROUTE.replace("A", "York"), True, 0),
         ("<Route></Route>", True, 0),
         ("<Route>x</Route>", True, 0),
     ],

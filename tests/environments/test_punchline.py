@@ -171,8 +171,9 @@ async def test_the_server_in_training_cannot_be_the_reward_model(settings, tmp_p
     [
         ({"score": "1,204"}, True),
         ({"score": 75.0}, True),
+        ({"score": "1.18E+02"}, True),
         ({"title": "Whatever next?", "selftext": 42}, True),
-        *(({"score": score}, False) for score in (74, None)),
+        *(({"score": score}, False) for score in (74, None, "NaN")),
         *(
             ({"title": title}, False)
             for title in ("why so?", "Who is it?", "Why so", "Why (so)?", "Why [so]?")

@@ -73,7 +73,7 @@ def test_evaluate_saves_predictions_that_it_resumes_from_and_score_reads(tiny_fo
     word = Needles("eval", 1, 2)[0].answers[0].upper()
     with scripted(tiny_folder, lambda prompt: f" {word}") as (url, requests):
         for count in (30, 40):
-            flags = ["--predictions", saved, "--env.eval_tasks", count]
+            flags = ["--predictions", saved, "--env.eval_tasks", count, "--env.answer_tokens", 16]
             metrics = json.loads(stdout_of(MEMAGENT, "evaluate", "--openai.base_url", url, *flags)[-1])
     assert (len(requests), metrics["tasks"]) == (40 * 3, 40)
     scores = [json.loads(line) for line in stdout_of(MEMAGENT, "score", *flags)]

@@ -63,7 +63,9 @@ def test_the_reward_rises_and_the_sampler_keeps_up(config, algorithm):
 
 def test_stale_batches_mixed_environments_skips_and_wandb(config):
     envs = f"env=[{{type: {TOY}, judge_key: hunter2}}, {{type: {TOY}:Toy, name: long, fault: some_long}}]"
-    status, output, lines = run(config, envs, "max_staleness=1", "trainer.steps=6", "wandb.project=test")
+    status, output, lines = run(
+        config, envs, "env.1.max_error_share=1", "max_staleness=1", "trainer.steps=6", "wandb.project=test"
+    )
     assert status == 0, output
     assert max(line["train/staleness"] for line in lines[1:]) == 1
     assert sum(line.get("errors/PromptTooLong", 0) for line in lines) >= 8
