@@ -1,5 +1,6 @@
 """Progress bars, on stderr so that a command's results can be piped."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator
@@ -9,23 +10,26 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-SECONDS_BETWEEN_LOGGED_BARS = 30
+SECONDS_BETWEEN_LINES = 30
+
+
+class _WholeLines(io.StringIO):
+    """In a log, each drawing of a bar is a line, so that no result or message is joined to it."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr)
+        return len(text)
 
 
 @contextmanager
 def bar(label: str, unit: str, total: int | None = None, done: int = 0, logged: bool = True) -> Iterator[Any]:
     """Off a terminal it is drawn seldom, or without `logged` never."""
-    live = sys.stderr.isatty()
-    with (
-        logging_redirect_tqdm([logging.getLogger("distaff")]),
-        tqdm(
-            desc=label,
-            unit=f" {unit}",
-            total=total,
-            initial=done,
-            mininterval=0.1 if live else SECONDS_BETWEEN_LOGGED_BARS,
-            maxinterval=SECONDS_BETWEEN_LOGGED_BARS,
-            disable=not (live or logged),
-        ) as shown,
-    ):
-        yield shown
+    options: dict[str, Any] = {"desc": label, "unit": f" {unit}", "total": total, "initial": done}
+    if sys.stderr.isatty():
+        with logging_redirect_tqdm([logging.getLogger("distaff")]), tqdm(**options) as shown:
+            yield shown
+    else:
+        seldom = dict.fromkeys(("mininterval", "maxinterval"), SECONDS_BETWEEN_LINES)
+        with tqdm(file=_WholeLines(), disable=not logged, **options | seldom) as shown:
+            yield shown
