@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ def bar(label: str, unit: str, total: int | None = None, done: int = 0, logged: 
     """Off a terminal it is drawn seldom, or without `logged` never."""
     options: dict[str, Any] = {"desc": label, "unit": f" {unit}", "total": total, "initial": done}
     if sys.stderr.isatty():
+        if not all(os.get_terminal_size(sys.stderr.fileno())):  # tqdm draws nothing where no size is known
+            options |= {"ncols": 80, "nrows": 24}
         with logging_redirect_tqdm([logging.getLogger("distaff")]), tqdm(**options) as shown:
             yield shown
     else:

@@ -174,7 +174,12 @@ class RunConfig(Section):
     """One file describes the whole run, and each process reads its own part."""
 
     model: str | None = Field(None, description="A Hugging Face model's name, or a folder that holds one.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Fixes the order of tasks and every sampled token.")
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**32,
+        description="Fixes the order of tasks and the draws of sampling. Rounding can still part two runs.",
+    )
     max_staleness: int = Field(
         0, ge=0, description="Weight versions that a token may lag behind the trainer. 0 is on-policy."
     )
