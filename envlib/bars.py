@@ -33,6 +33,6 @@ def bar(label: str, unit: str, total: int | None = None, done: int = 0, logged: 
         with logging_redirect_tqdm([logging.getLogger("distaff")]), tqdm(**options) as shown:
             yield shown
     else:
-        seldom = dict.fromkeys(("mininterval", "maxinterval"), SECONDS_BETWEEN_LINES)
-        with tqdm(file=_WholeLines(), disable=not logged, **options | seldom) as shown:
+        options |= dict.fromkeys(("mininterval", "maxinterval"), SECONDS_BETWEEN_LINES)
+        with tqdm(file=_WholeLines(), disable=not logged, **options) as shown:
             yield shown
