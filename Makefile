@@ -10,7 +10,7 @@ demo: .venv/.ready
 	$(BIN)/distaff run demo $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
