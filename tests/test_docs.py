@@ -17,9 +17,14 @@ def test_the_readmes_environment_runs(tmp_path, tiny_folder):
     (tmp_path / "middle.py").write_text(readme_block("python"))
     (tmp_path / "middle.yaml").write_text(readme_block("yaml"))
     small = [f"model={tiny_folder}", "trainer.steps=1", "env.ensure_scores_are_not_same=false"]
-    status, output = finished(DISTAFF, "run", "middle.yaml", *(f"--set={item}" for item in small), cwd=tmp_path)
+    status, output = finished(
+        DISTAFF, "run", "middle.yaml", *(f"--set={item}" for item in small), cwd=tmp_path
+    )
     assert status == 0, output
-    assert [line["eval/middle/errors"] for line in json_lines(tmp_path / "runs/middle/metrics.jsonl")] == [0, 0]
+    assert [line["eval/middle/errors"] for line in json_lines(tmp_path / "runs/middle/metrics.jsonl")] == [
+        0,
+        0,
+    ]
 
 
 def test_the_wheel_has_the_recipes_and_every_module(tmp_path):
