@@ -57,10 +57,14 @@ async def play_all(
     return mean_metrics(episode.metrics for episode in scored.values()) | {"reward": reward} | counts
 
 
-def _prediction(episode: Episode) -> dict[str, Any]:
+def scores(episode: Episode) -> dict[str, Any]:
+    """A scored episode's reward and metrics, as plain numbers for JSON."""
     metrics = {name: float(value) for name, value in episode.metrics.items()}
-    reward = float(episode.reward or 0.0)
-    return {"output": episode.output, "answer": episode.answer, "reward": reward, "metrics": metrics}
+    return {"reward": float(episode.reward or 0.0), "metrics": metrics}
+
+
+def _prediction(episode: Episode) -> dict[str, Any]:
+    return {"output": episode.output, "answer": episode.answer} | scores(episode)
 
 
 def _saved(journal: Journal, tasks: Sequence[Any]) -> dict[int, Episode]:

@@ -32,8 +32,7 @@ def read_jokes(source: str, min_score: int) -> list[Joke]:
         if fault := _fault(row, title.strip(), body, min_score):
             left_out[fault] += 1
         else:
-            own = row.find("id")
-            jokes.append(Joke(own if isinstance(own, str | int) else index, title.strip(), body.strip()))
+            jokes.append(Joke(row.id(index, "id"), title.strip(), body.strip()))
     if missing := [name for name in COLUMNS if name not in seen]:
         raise DistaffError(f"{source} has no column {missing[0]}. It has: {', '.join(sorted(seen)):.300}")
     causes = ", ".join(f"{count:,} with {fault}" for fault, count in left_out.most_common()) or "none"

@@ -40,7 +40,8 @@ def _load(name: str, device: str, dtype: str) -> Any:
 
     # The sampler works at the same time. With a full team of threads each, both mostly wait for their own.
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    return load_model(name, pick_device(device), pick_dtype(dtype, pick_device(device)))
+    chosen = pick_device(device)
+    return load_model(name, chosen, pick_dtype(dtype, chosen))
 
 
 class RemoteScorer:

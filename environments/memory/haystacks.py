@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from environments.memory.questions import (
     COLUMNS,
+    ID_FIELDS,
     Question,
-    id_of,
     join_paragraphs,
     paragraphs_of,
     question_of,
@@ -54,7 +54,9 @@ class Haystacks:
                 if len(places) > len(self._pool):
                     self._pool.append(spool.put(paragraph))
             if count is None or index < count:
-                self._rows.append((row.where, id_of(row, index), *question_of(row), list(dict.fromkeys(own))))
+                self._rows.append(
+                    (row.where, row.id(index, *ID_FIELDS), *question_of(row), list(dict.fromkeys(own)))
+                )
 
     def of_length(self, length: int) -> list[Question]:
         """Each document is put together when it is read. A length that cannot be is refused now."""

@@ -13,6 +13,7 @@ from envlib.data.spool import Spool
 
 log = logging.getLogger("distaff")
 
+ID_FIELDS = ("_id", "id")
 COLUMNS = ("question", "input", "prompt", "answer", "answers", "label", "reward_model", "context", "metadata")
 
 
@@ -40,7 +41,7 @@ def read_questions(source: str) -> list[Question]:
         text = join_paragraphs(own) if own else _composed(row.need("context", "metadata.context"))
         stated = str(row.find("num_docs", "metadata.num_docs", "extra_info.num_docs")).removesuffix(".0")
         count = len(own) or (int(stated) if stated.isdecimal() else None)
-        questions.append(Question(id_of(row, index), *question_of(row), spool.put(text), count))
+        questions.append(Question(row.id(index, *ID_FIELDS), *question_of(row), spool.put(text), count))
     return questions
 
 
@@ -50,11 +51,6 @@ def without(questions: list[Question], held_out: Sequence[Question]) -> list[Que
     if left_out := len(questions) - len(kept):
         log.warning("%d training questions are in eval_data too, and are left out", left_out)
     return kept
-
-
-def id_of(row: Row, index: int) -> str | int:
-    own = row.find("_id", "id")
-    return own if isinstance(own, str | int) else index
 
 
 def question_of(row: Row) -> tuple[str, tuple[str, ...]]:

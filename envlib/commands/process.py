@@ -5,8 +5,6 @@ import logging
 from collections import deque
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from envlib.bars import bar
 from envlib.commands import Command
 from envlib.commands.page import MAX_GROUPS, write_page
@@ -30,7 +28,7 @@ class _Dump:
         try:
             for entry in journal.earlier():
                 self.count(ScoredDataGroup.model_validate(entry))
-        except (ValidationError, ValueError):
+        except ValueError:
             raise DistaffError(f"{journal.path}: group {self.written + 1} is damaged. Delete it") from None
 
     def count(self, group: ScoredDataGroup) -> None:

@@ -16,7 +16,7 @@ from envlib.driver import Driver
 from envlib.env import BaseEnv
 from envlib.episode import Episode
 from envlib.errors import DistaffError
-from envlib.evaluation import task_id
+from envlib.evaluation import scores, task_id
 from envlib.health import check_errors, count_causes
 
 log = logging.getLogger("distaff")
@@ -31,7 +31,8 @@ async def score(driver: Driver, predictions: str) -> None:
     await env.setup()
     tasks = defaultdict(list)
     for row, task in enumerate(env.all_tasks()):
-        tasks[_key(task_id(task, row))].append((task_id(task, row), task))
+        own_id = task_id(task, row)
+        tasks[_key(own_id)].append((own_id, task))
     rewards: list[float] = []
     errors: list[str] = []
     jobs: deque[asyncio.Task[dict[str, Any]]] = deque()
@@ -66,8 +67,7 @@ async def _score_row(env: BaseEnv, tasks: dict[str, list[tuple[Any, Any]]], row:
     episode = Episode(error=result) if isinstance(result, str) else result
     if episode.reward is None:
         return {"id": identity, "error": episode.error}
-    metrics = {name: float(value) for name, value in episode.metrics.items()}
-    return {"id": identity, "reward": float(episode.reward), "metrics": metrics}
+    return {"id": identity} | scores(episode)
 
 
 def _key(identity: Any) -> str:

@@ -47,6 +47,11 @@ class Row:
             raise self.error(f"a value is needed in {wanted}. The row has: {', '.join(self.fields):.300}")
         return value
 
+    def id(self, place: int, *names: str) -> str | int:
+        """The row's own id, from the first of these fields that has a value, else its place."""
+        own = self.find(*names)
+        return own if isinstance(own, str | int) else place
+
     def parse(self, model: type[Model]) -> Model:
         """The fields that a pydantic model names, checked by it."""
         values = {
