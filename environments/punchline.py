@@ -114,11 +114,11 @@ class Punchline(BaseEnv):
     def _require_frozen_judge(self) -> None:
         """Checked here, since only a ticket tells whether a trainer is changing the policy's server."""
         if isinstance(self.scorer, RemoteScorer) and current_ticket.get().version is not None:
-            judge, policy = (
+            judge, *policies = (
                 service.url.replace("//localhost", "//127.0.0.1")
-                for service in (self.scorer.service, self.server.service)
+                for service in (self.scorer.service, *(one.service for one in self.server.pool.servers))
             )
-            if judge == policy:
+            if judge in policies:
                 raise Unreachable(
                     "env.reward_base_url is the server in training. The reward model must be frozen"
                 )

@@ -48,11 +48,13 @@ def resolve(
     implied = {"rollout_server_url": run.api_url} if run.api.port else {}
     values = _given(config) | implied | {key: value for key, value in env.items() if key != "type"}
     server = _given(servers[0]) if servers else {}
-    server |= {"base_url": f"{run.inference_url}/v1"} if run.inference.port else {}
-    server |= run.openai | dict(openai)
+    given = run.openai | dict(openai)
+    if "base_url" not in given and (run.inference.port or run.inference.urls or run.inference.servers > 1):
+        listed = [server | {"base_url": f"{url}/v1"} for url in run.inference_urls]
+    else:
+        listed = [server, *([] if "base_url" in given else map(_given, servers[1:]))]
     return validate(type(config), values, "env."), [
-        validate(APIServerConfig, server, "openai."),
-        *servers[1:],
+        validate(APIServerConfig, one | given, "openai.") for one in listed
     ]
 
 

@@ -1,52 +1,52 @@
-"""The client for OpenAI-compatible servers. Token ids go in and come out."""
+"""The client for OpenAI-compatible servers. Token ids go in and come out, wherever a server allows it."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any
 
 from envlib.config import APIServerConfig
 from envlib.episode import Completion
-from envlib.errors import DistaffError, PromptTooLong, Unreachable
-from envlib.tickets import current_ticket
-from envlib.transport import inference_server
+from envlib.errors import PromptTooLong, Unreachable
+from envlib.hosted import TextDialect, retokenized
+from envlib.labels import Label
+from envlib.partial import Piece, Reply
+from envlib.pieces import NoTokenIds, ask_for_piece
+from envlib.pool import Pool, Server
+from envlib.served import ServedModel, find_model
+from envlib.transport import Refused
+from envlib.unrecorded import Unrecorded
 
-if TYPE_CHECKING:
-    import openai
+log = logging.getLogger("distaff")
 
-
-@dataclass(frozen=True)
-class ServedModel:
-    name: str
-    source: str
-    """Where the model, and so its tokenizer, came from."""
-    context: int | None
+SHORT_REPLY = 32
+"""A longer one is streamed, so that its tokens outlive its server."""
+_NOT_UNDERSTOOD = (400, 404, 405, 415, 422, 500, 501)
 
 
 class InferenceClient:
-    """An environment's `self.server`."""
+    """An environment's `self.server`. The servers hold one model, which the first one's settings name."""
 
-    def __init__(self, config: APIServerConfig, temperature: float) -> None:
-        self._config, self._temperature = config, temperature
-        self._key = config.api_key.get_secret_value() if config.api_key else None
-        url = config.base_url.rstrip("/")
-        self.service = inference_server(
-            url if url.endswith("/v1") or url.count("/") > 2 else f"{url}/v1", 600, config.timeout, self._key
-        )
+    def __init__(self, config: APIServerConfig | Sequence[APIServerConfig], temperature: float) -> None:
+        self.pool = Pool([config] if isinstance(config, APIServerConfig) else config)
+        self._config, self.service = self.pool.servers[0].config, self.pool.servers[0].service
+        self.text_only = self._config.retokenize
+        self._text, self._unrecorded = TextDialect(), Unrecorded(self.pool, temperature)
+        self._gives_routes: bool | None = None
+        """Unknown until some token ids have come."""
 
     @cached_property
     def model(self) -> ServedModel:
-        """Blocks on first use, until the server answers."""
+        """Blocks on first use, until a server answers."""
         try:
-            cards = {card["id"]: card for card in self.service.call("/models").json()["data"]}
-            name = self._config.model_name or list(cards)[0]  # noqa: RUF015
-        except (ValueError, LookupError, TypeError):
-            raise DistaffError(f"{self.service.url} lists no models. Is it an OpenAI-style server?") from None
-        if name not in cards:
-            raise DistaffError(
-                f"{self.service.url} does not serve '{name}'. Set openai.model_name to: {', '.join(cards)}"
-            )
-        return ServedModel(name, cards[name].get("root") or name, cards[name].get("max_model_len"))
+            listing = self.pool.ask_any("/models").json()
+        except Refused as refusal:
+            if refusal.status not in (404, 405) or not self._config.model_name:
+                raise
+            listing = None
+        except ValueError:
+            listing = None
+        return find_model(listing, self._config.model_name, self.service.url)
 
     async def generate(
         self,
@@ -58,83 +58,104 @@ class InferenceClient:
         stop: Sequence[str] = (),
         stop_ids: Sequence[int] = (),
         version: int | None = None,
+        home: str = "",
+        tokenizer: Any = None,
+        as_text: dict[str, Any] | None = None,
     ) -> Completion:
-        """Sample one reply. `version` is what the trainer had published when the task began, if any."""
-        if (context := self.model.context) is not None:
-            if len(prompt_ids) >= context:
-                raise PromptTooLong(
-                    f"a prompt of {len(prompt_ids):,} tokens does not fit the context of {context:,}. "
-                    "Shorten it, or raise inference.max_model_len"
-                )
-            max_tokens = min(max_tokens, context - len(prompt_ids))
-        request = {
-            "model": self.model.name,
-            "prompt": prompt_ids,
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "seed": seed,
-            "stop": list(stop),
-            "stop_token_ids": list(stop_ids),
-            # Left out, these would come from the model's own defaults, which the trainer cannot see.
-            "top_p": 1.0,
-            "top_k": 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_weight_versions": True,
-        }
-        choice = (await self.service.acall("/completions", request)).json()["choices"][0]
-        if choice.get("token_ids") is None or not choice.get("logprobs"):
-            raise Unreachable(
-                f"{self.service.url} returns no token ids and log-probabilities. Use `distaff infer` or vLLM"
-            )
-        if choice["finish_reason"] not in ("stop", "length"):
-            raise DistaffError(f"the server cut a reply short, with the reason '{choice['finish_reason']}'")
-        return Completion(
-            text=choice["text"],
-            prompt_ids=prompt_ids,
-            token_ids=choice["token_ids"],
-            logprobs=choice["logprobs"]["token_logprobs"],
-            versions=self._versions(choice, version),
-            finish_reason=choice["finish_reason"],
-        )
+        """Sample one reply, in as many requests as it takes.
 
-    def _versions(self, choice: dict[str, Any], published: int | None) -> list[int]:
-        # Where the server does not say, the version at the task's start is a safe lower bound.
-        versions = [published or 0] * len(choice["token_ids"])
-        for span in choice.get("weight_versions") or []:
-            if str(span["version"]).isdecimal():
-                versions[span["start"] : span["end"]] = [int(span["version"])] * (span["end"] - span["start"])
-            elif published is not None:
-                raise Unreachable(
-                    f"{self.service.url} does not hold the trainer's weights: it was restarted, or is "
-                    "another server. Restart the trainer, which sends them again, and then this command"
-                )
-        return versions
+        `version` is what the trainer had published when the task began, if there is a trainer. Calls with
+        the same `home` go to the same server. `as_text` is the prompt for a server that takes no ids.
+        """
+        max_tokens = self._budget(prompt_ids, max_tokens)
+        lack: Exception | None = None
+        if not self.text_only or as_text is None:
+            reply = Reply(prompt_ids, max_tokens, stop, partial(self._decode, tokenizer))
+            request = {"temperature": temperature, "stop": list(stop), "stop_token_ids": list(stop_ids)}
+            try:
+                while not reply.done:
+                    reply.add(await self.pool.use(home, version, partial(self._piece, reply, request, seed)))
+                return reply.completion()
+            except NoTokenIds as error:
+                if version is not None or as_text is None:
+                    raise self._untrainable() from None
+                lack = error
+            except Refused as error:
+                understands = self.model.speaks_ids or self._gives_routes is not None
+                if understands or error.status not in _NOT_UNDERSTOOD or as_text is None:
+                    raise
+                lack = error
+
+        async def by_text(server: Server, label: Label | None) -> Completion:
+            asked = {"model": self._name(label), "max_tokens": max_tokens, "temperature": temperature}
+            text, reason = await self._text.ask(server.service, as_text | asked | {"top_p": 1.0})
+            return retokenized(prompt_ids, text, reason, stop, label.version if label else 0, tokenizer)
+
+        try:
+            completion = await self.pool.use(home, version, by_text)
+        except Refused as error:
+            raise (lack if lack and error.status == 404 else error) from None
+        if version is not None and not self._config.retokenize:
+            raise self._untrainable()
+        if not self.text_only:
+            log.info("%s gives no token ids, so it is asked for text", self.service.url)
+        self.text_only = True
+        return completion
 
     async def chat_completion(self, *, split: str = "train", **request: Any) -> Any:
         """`openai`'s `chat.completions.create`, for Atropos's hooks. The call is not recorded."""
-        return await self._openai.chat.completions.create(**self._filled(request, split))
+        return await self._unrecorded.create(True, self.model.name, split, request)
 
     async def completion(self, *, split: str = "train", **request: Any) -> Any:
         """`openai`'s `completions.create`, for Atropos's hooks. The call is not recorded."""
-        return await self._openai.completions.create(**self._filled(request, split))
+        return await self._unrecorded.create(False, self.model.name, split, request)
 
-    def _filled(self, request: dict[str, Any], split: str) -> dict[str, Any]:
-        training = split == "train"
-        request.setdefault("model", self.model.name)
-        request.setdefault("temperature", self._temperature if training else 0.0)
-        if training and request["temperature"]:
-            if request.get("top_p") not in (None, 1):
-                raise DistaffError("top_p skews sampling in a way that the trainer cannot see. Leave it out")
-            current_ticket.get().temperatures.append(request["temperature"])
-        return request
+    async def _piece(
+        self, reply: Reply, request: dict[str, Any], seed: int, server: Server, label: Label | None
+    ) -> Piece:
+        rest = {
+            "model": self._name(label),
+            "prompt": reply.next_prompt,
+            "max_tokens": reply.budget,
+            "seed": seed + len(reply.whole.token_ids),  # the same seed would repeat the first piece's draws
+            "stream": reply.budget > SHORT_REPLY and self._gives_routes is False,  # a stream has no routes
+        }
+        if self.model.owner == "vllm" and request["temperature"] and not await server.takes_seeds():
+            del rest["seed"]
+        try:
+            piece, failure = await ask_for_piece(server.service, request | rest, label)
+        except Refused as refusal:
+            if refusal.status == 404 and label and label.adapter:
+                raise server.service.refusal(f"it no longer has the adapter {label.adapter}", 503) from None
+            raise
+        self._gives_routes = self._gives_routes or piece.routes is not None
+        if failure:
+            self.pool.set_aside(server, failure)
+        return piece
+
+    def _budget(self, prompt_ids: list[int], max_tokens: int) -> int:
+        if (context := self.model.context) is None:
+            return max_tokens
+        if len(prompt_ids) >= context:
+            raise PromptTooLong(
+                f"a prompt of {len(prompt_ids):,} tokens does not fit the context of {context:,}. "
+                "Shorten it, or raise inference.max_model_len"
+            )
+        return min(max_tokens, context - len(prompt_ids))
+
+    def _name(self, label: Label | None) -> str:
+        return (label and label.adapter) or self.model.name
+
+    def _decode(self, tokenizer: Any, ids: list[int]) -> str:
+        tokenizer = self._tokenizer if tokenizer is None else tokenizer
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     @cached_property
-    def _openai(self) -> "openai.AsyncOpenAI":
-        import openai
+    def _tokenizer(self) -> Any:
+        return self.model.tokenizer(None, "env.tokenizer_name")
 
-        return openai.AsyncOpenAI(
-            base_url=self.service.url, api_key=self._key or "none", timeout=self._config.timeout
+    def _untrainable(self) -> Unreachable:
+        return Unreachable(
+            f"{self.service.url} returns no token ids and log-probabilities. Use `distaff infer` or vLLM, or "
+            "set openai.retokenize to train on its text, whose ids may differ from the sampled ones"
         )

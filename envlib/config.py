@@ -1,5 +1,6 @@
 """Every config key, defined once. The descriptions feed `--help` and `docs/config.md`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,6 +27,13 @@ Estimator = Literal["k1", "k2", "k3"]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+_NOT_VLLM_ARGS = {
+    "--host": "vLLM's control routes take no key, so it stays on loopback",
+    "--port": "set inference.port",
+    "--api-key": "set openai.api_key, which is never saved",
+    "--hf-token": "set HF_TOKEN in the environment",
+}
 
 
 def loopback_url(port: int) -> str:
@@ -91,6 +99,11 @@ class APIServerConfig(Section):
     model_name: str | None = Field(None, description="Model to ask for. Default: the first that it lists.")
     api_key: SecretStr | None = Field(None, description="Sent as a bearer token. Never saved or logged.")
     timeout: float = Field(1200, gt=0, description="Seconds to wait for one reply.")
+    retokenize: bool = Field(
+        False,
+        description="Ask for text, and tokenise it here. Training needs this for a server that gives no "
+        "token ids. The ids may then differ from the sampled ones, and there is no off-policy correction.",
+    )
 
 
 class TrainerConfig(Section):
@@ -124,11 +137,32 @@ class TrainerConfig(Section):
         "Default: 2,048 on a CPU and 16,384 on a GPU.",
     )
     prefix_tree: bool = Field(True, description="`false` trains on padded rows: slower, and no different.")
+    gradient_checkpointing: bool = Field(
+        False, description="Compute each layer again in the backward pass, rather than keep its activations."
+    )
+    routing_replay: bool = Field(
+        False, description="For a mixture-of-experts model: train on the experts that the sampler chose."
+    )
+    lora_rank: int = Field(
+        0, ge=0, le=512, description="Train a LoRA adapter of this rank. 0 trains all weights."
+    )
+    lora_alpha: float = Field(32.0, gt=0, description="The adapter's output is scaled by this over its rank.")
+    lora_targets: list[str] = Field(
+        [],
+        description="Linear layers to adapt, such as `[q_proj, v_proj]`. Default: all but head and routers.",
+    )
+    max_logprob_gap: float | None = Field(
+        None,
+        gt=0,
+        description="The gap between sampler and trainer that counts as other weights. Default: four times "
+        "the first one measured, kept within 0.001 to 0.02 in fp32, and 0.1 to 0.3 otherwise.",
+    )
     device: Device = Field(
         "auto", description="`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."
     )
     dtype: Dtype = Field(
-        "auto", description="Precision of the arithmetic; `auto` is `bfloat16` on a GPU. Weights stay fp32."
+        "auto",
+        description="Precision of the arithmetic; `auto` is `bfloat16` on a GPU. Trained weights stay fp32.",
     )
     eval_every: int = Field(20, ge=1, description="Steps between evaluations, besides the first and last.")
     checkpoint_every: int = Field(20, ge=1, description="Steps between checkpoints, besides the last.")
@@ -143,10 +177,14 @@ class TrainerConfig(Section):
         return self
 
 
-class InferenceConfig(Section):
-    backend: Annotated[Literal["embedded"], AnyCase] = Field("embedded", description="The server to start.")
+class ServerConfig(Section):
+    """One inference server. These are also the flags of `distaff infer`."""
+
     port: int | None = Field(
-        None, ge=1, le=65535, description=f"Default: a free one under `distaff run`, else {INFERENCE_PORT}."
+        None,
+        ge=1,
+        le=65535,
+        description=f"Default: a free one under `distaff run`, else {INFERENCE_PORT}. More servers count up.",
     )
     device: Device = Field(
         "auto", description="`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."
@@ -155,8 +193,81 @@ class InferenceConfig(Section):
     max_model_len: int | None = Field(None, ge=2, description="Most tokens in a prompt and its reply.")
     max_sequences: int = Field(64, ge=1, description="Sequences decoded together.")
     kv_cache_gib: float | None = Field(
-        None, gt=0, description="Memory for keys and values. Default: 2, or a fifth of the GPU."
+        None,
+        gt=0,
+        description="Memory for keys and values. Default: 2; on a GPU, a fifth of it, "
+        "or what vLLM's share leaves.",
     )
+
+
+class InferenceConfig(ServerConfig):
+    backend: Annotated[Literal["embedded", "vllm"], AnyCase] = Field(
+        "embedded", description="The server to start: `embedded` or `vllm`."
+    )
+    servers: int = Field(1, ge=1, le=64, description="How many to start.")
+    urls: list[str] = Field(
+        [], description="Servers of either kind that are running already. None is started."
+    )
+    gpus: list[Annotated[int, Field(ge=0)]] = Field(
+        [], description="The GPUs of the servers, dealt out in order. Default: from `device`, or 0, up."
+    )
+    tensor_parallel: int = Field(1, ge=1, description="GPUs for each vLLM.")
+    memory_share: float | None = Field(
+        None, gt=0, le=1, description="vLLM's share of each GPU. Default: 0.9, or 0.3 on the trainer's GPU."
+    )
+    colocate: bool = Field(
+        False, description="The servers sleep during the step, and leave their GPU memory to the trainer."
+    )
+    transfer: Annotated[Literal["files", "nccl"], AnyCase] = Field(
+        "files", description="How full weights travel: `files` in the run directory, or `nccl` between GPUs."
+    )
+    vllm_python: str | None = Field(
+        None,
+        description="The Python that has vLLM. Default: this one if it has, else that of the `vllm` command, "
+        "else `.venv-vllm/bin/python`.",
+    )
+    vllm_args: list[Annotated[str, BeforeValidator(str)]] = Field(
+        [], description="More flags for vLLM. They come last, and so win."
+    )
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _addresses(cls, value: Any) -> Any:
+        """One text may hold several, and each may end in `/v1`."""
+        listed = value.replace(",", " ").split() if isinstance(value, str) else value
+        if not isinstance(listed, list):
+            return value
+        urls = [str(url).strip().rstrip("/").removesuffix("/v1") for url in listed]
+        for url in urls:
+            if not re.fullmatch(r"(?i)https?://[^\s@/]+(/\S*)?", url):
+                raise ValueError("each address must look like http://HOST:PORT, with no user or password")
+            if urls.count(url) > 1:
+                raise ValueError(f"{url} is listed twice")
+        return urls
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        needed = self.servers * self.tensor_parallel
+        if self.urls and self.servers not in (1, len(self.urls)):
+            raise ValueError("give `servers` to start, or the `urls` of running ones, but not both")
+        if self.gpus and len(self.gpus) != needed:
+            raise ValueError(f"gpus must list {needed}: `servers` times `tensor_parallel`")
+        if self.port and self.port + self.servers > 65536:
+            raise ValueError(f"{self.servers} servers do not fit from port {self.port} up")
+        if self.transfer == "nccl" and self.colocate:
+            raise ValueError("NCCL cannot send within one GPU. With `colocate`, use `transfer: files`")
+        if self.backend != "vllm" and not self.urls:
+            for key in ("tensor_parallel", "memory_share", "transfer", "vllm_args"):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} needs `backend: vllm`")
+        for flag in (argument.partition("=")[0].replace("_", "-") for argument in self.vllm_args):
+            if flag in _NOT_VLLM_ARGS:
+                raise ValueError(f"vllm_args must not hold {flag}: {_NOT_VLLM_ARGS[flag]}")
+        return self
+
+    def gpus_of(self, server: int) -> list[int]:
+        first, each = int(self.device.partition(":")[2] or 0), self.tensor_parallel
+        return (self.gpus or list(range(first, first + self.servers * each)))[server * each :][:each]
 
 
 class ApiConfig(Section):
@@ -183,6 +294,9 @@ class RunConfig(Section):
     max_staleness: int = Field(
         0, ge=0, description="Weight versions that a token may lag behind the trainer. 0 is on-policy."
     )
+    partial_rollouts: bool = Field(
+        True, description="A swap cuts replies, which go on under the new weights. `false` waits for them."
+    )
     wait_timeout: float = Field(600, gt=0, description="Seconds to wait for another process to answer.")
     env: list[dict[str, Any]] = Field(
         [],
@@ -193,12 +307,22 @@ class RunConfig(Section):
     inference: InferenceConfig = InferenceConfig()
     api: ApiConfig = ApiConfig()
     wandb: WandbConfig = WandbConfig()
-    openai: dict[str, Any] = Field({}, description="The server, for an environment that is started by hand.")
+    openai: dict[str, Any] = Field({}, description="How environments reach the server: see the last table.")
 
     @field_validator("env", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.inference.colocate and self.max_staleness:
+            raise ValueError(
+                "with inference.colocate nothing is sampled during the step: set max_staleness to 0"
+            )
+        if self.inference.transfer == "nccl" and self.trainer.lora_rank:
+            raise ValueError("a LoRA adapter travels as a file: leave inference.transfer out")
+        return self
 
     def required_model(self) -> str:
         if not self.model:
@@ -210,5 +334,6 @@ class RunConfig(Section):
         return loopback_url(self.api.port or API_PORT)
 
     @property
-    def inference_url(self) -> str:
-        return loopback_url(self.inference.port or INFERENCE_PORT)
+    def inference_urls(self) -> list[str]:
+        first = self.inference.port or INFERENCE_PORT
+        return self.inference.urls or [loopback_url(first + index) for index in range(self.inference.servers)]

@@ -28,7 +28,8 @@ class Driver:
         self._seed = f"{seed}/{self.name}"
         self._turns = itertools.count()
         self._backlog: deque[Any] = deque()
-        env.server.service.patience = patience
+        for server in env.server.pool.servers:
+            server.service.patience = patience
 
     async def start(self, training: bool = True) -> None:
         """The data comes first, so that a bad file is reported without a wait for any server."""
@@ -37,12 +38,19 @@ class Driver:
         if training and not env._overrides("get_next_item") and not len(env._tasks("train")):
             raise DistaffError(f"{self.name} has no training tasks: `tasks('train')` gave none")
         env._tasks("eval")
-        await self.connect()
+        await self.connect(training)
 
-    async def connect(self) -> None:
-        env = self.env
-        log.info("%s samples from %s at %s", self.name, env.server.model.name, env.server.service.url)
-        _ = env.tokenizer
+    async def connect(self, training: bool = False) -> None:
+        env, model = self.env, self.env.server.model
+        urls = ", ".join(server.service.url for server in env.server.pool.servers)
+        log.info("%s samples from %s at %s", self.name, model.name, urls)
+        try:
+            _ = env.tokenizer
+        except DistaffError:
+            if training or env.config.tokenizer_name or (model.speaks_ids and not env.server.text_only):
+                raise
+            log.info("no tokenizer was found for %s, so it is asked for text", model.name)
+            env._untokenized = env.server.text_only = True
         await env.preflight()
 
     def settings(self, command: str) -> dict[str, Any]:

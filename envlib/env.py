@@ -40,15 +40,14 @@ class BaseEnv:
     ) -> None:
         """`slurm` and `testing` are accepted for Atropos's subclasses, and do nothing."""
         servers = [server_configs] if isinstance(server_configs, APIServerConfig) else list(server_configs)
-        if len(servers) > 1:
-            raise DistaffError(f"an environment samples from one server, but {len(servers)} are configured")
         self.config = config
-        self.server = InferenceClient(servers[0] if servers else APIServerConfig(), config.temperature)
+        self.server = InferenceClient(servers or APIServerConfig(), config.temperature)
         self.eval_metrics: list[tuple[str, float]] = []
         self._logged: dict[str, float] = {}
         self._splits: dict[Split, Sequence[Any]] = {}
         self._causes_seen: set[str] = set()
         self._journal: Journal | None = None
+        self._untokenized = False
         self._slots = asyncio.Semaphore(config.max_episodes)
 
     # What an author writes.
@@ -76,11 +75,7 @@ class BaseEnv:
     def tokenizer(self) -> Any:
         if self.config.tokenizer_name:
             return load_tokenizer(self.config.tokenizer_name)
-        source = self.server.model.source
-        try:
-            return load_tokenizer(source)
-        except DistaffError as error:
-            raise DistaffError(f"set env.tokenizer_name to the served model's tokenizer: {error}") from None
+        return self.server.model.tokenizer(None, "env.tokenizer_name")
 
     @classmethod
     def cli(cls) -> None:
@@ -153,7 +148,13 @@ class BaseEnv:
         ticket = current_ticket.get()
         seed = f"{ticket.seed}/{ticket.number}/{member}"
         policy = Policy(
-            self.server, self.tokenizer, self.config, training=training, seed=seed, version=ticket.version
+            self.server,
+            None if self._untokenized else self.tokenizer,
+            self.config,
+            training=training,
+            seed=seed,
+            version=ticket.version,
+            home=ticket.home if training else seed,
         )
 
         async def play() -> Episode:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from envlib.routes import Routes, join_routes
+
 # Fillers at the tokens that the model did not sample. The first two are Atropos's.
 NO_LOSS = -100
 NO_LOGPROB = 1.0
@@ -20,10 +22,13 @@ class Completion:
     prompt_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
+    """NaN if the server gives only text."""
     versions: list[int]
     """The weight version that sampled each token."""
     finish_reason: str
     """`stop`, or `length` if the budget ran out."""
+    routes: Routes | None = field(default=None, compare=False, repr=False)
+    """The experts of the prompt's and the reply's tokens, if the server gives them."""
 
     def __post_init__(self) -> None:
         if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
@@ -43,6 +48,7 @@ class Trace:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    routes: Routes | None = field(default=None, compare=False, repr=False)
 
 
 def merge_calls(calls: Iterable[tuple[list[Message], Completion]]) -> list[Trace]:
@@ -57,6 +63,7 @@ def merge_calls(calls: Iterable[tuple[list[Message], Completion]]) -> list[Trace
         trace.mask += [NO_LOSS] * len(given) + call.token_ids
         trace.logprobs += [NO_LOGPROB] * len(given) + call.logprobs
         trace.versions += [NO_VERSION] * len(given) + call.versions
+        trace.routes = join_routes(trace.routes, call.routes)
         trace.messages = messages
     return traces
 

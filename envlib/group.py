@@ -3,13 +3,14 @@
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
-from envlib.episode import NO_LOSS, Episode
+from envlib.episode import NO_LOSS, Episode, Trace
+from envlib.routes import PackedRoutes, RouteShape, check_routes, pack_routes
 
 
 class ScoredDataGroup(BaseModel):
@@ -20,7 +21,8 @@ class ScoredDataGroup(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """A group is written as format 2 only if it has `routes`."""
     tokens: list[list[int]] = []
     masks: list[list[int]] = []
     """Per token: its id where it is trained, else -100."""
@@ -35,6 +37,8 @@ class ScoredDataGroup(BaseModel):
     """Per row: which episode it belongs to. Without it, each row is an episode."""
     versions: list[list[int]] | None = None
     """Per token: the weight version that sampled it, and -1 where it is not trained."""
+    routes: list[PackedRoutes | None] | None = None
+    """Per row: the experts that the sampler chose. `unpack_routes` makes arrays of them."""
     temperature: float = 1.0
     metrics: dict[str, float] = {}
     errors: list[str] = []
@@ -50,6 +54,16 @@ class ScoredDataGroup(BaseModel):
     group_overrides: dict[str, Any] | None = None
     generation_params: dict[str, Any] | None = None
     images: Any = None
+
+    @model_serializer(mode="wrap")
+    def _oldest_format(self, write: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # With no return type, pydantic keeps the fields' schema.
+        fields = write(self)
+        if self.routes is None:
+            fields.pop("routes", None)
+        elif "format" in fields:
+            fields["format"] = 2
+        return fields
 
     def __getitem__(self, name: str) -> Any:
         if name not in type(self).model_fields:
@@ -70,14 +84,20 @@ class ScoredDataGroup(BaseModel):
     def from_episodes(cls, episodes: Sequence[Episode], temperature: float) -> Self:
         scored = [(episode, episode.reward) for episode in episodes if episode.reward is not None]
         rows = [(i, trace, reward) for i, (episode, reward) in enumerate(scored) for trace in episode.traces]
+        tokens, routes = [trace.tokens for _, trace, _ in rows], [trace.routes for _, trace, _ in rows]
+        logprobs = [trace.logprobs for _, trace, _ in rows]
+        routed = any(one is not None for one in routes)
+        from_text = any(all(map(math.isnan, _trained(trace))) for _, trace, _ in rows)
         return cls(
-            tokens=[trace.tokens for _, trace, _ in rows],
+            format=2 if routed else 1,
+            tokens=tokens,
             masks=[trace.mask for _, trace, _ in rows],
             scores=[float(reward) for _, _, reward in rows],
-            inference_logprobs=[trace.logprobs for _, trace, _ in rows],
+            inference_logprobs=None if from_text else logprobs,
             messages=[trace.messages for _, trace, _ in rows],
             episodes=[index for index, _, _ in rows],
             versions=[trace.versions for _, trace, _ in rows],
+            routes=pack_routes(tokens, routes) if routed else None,
             temperature=temperature,
             metrics=mean_metrics(episode.metrics for episode, _ in scored),
             errors=[episode.error for episode in episodes if episode.error is not None],
@@ -96,9 +116,9 @@ class ScoredDataGroup(BaseModel):
     def oldest_version(self) -> int | None:
         return min((version for row in self.versions or [] for version in row if version >= 0), default=None)
 
-    def check(self, vocab_size: int | None = None) -> None:
+    def check(self, vocab_size: int | None = None, route_shape: RouteShape | None = None) -> None:
         """Raise a `ValueError` that names the field, unless the group can be trained on as it is."""
-        for name in ("masks", "scores", "inference_logprobs", "versions", "episodes"):
+        for name in ("masks", "scores", "inference_logprobs", "versions", "episodes", "routes"):
             if len(self[name] or []) != len(self.tokens) and (self[name] or name in ("masks", "scores")):
                 raise ValueError(f"{name} has {len(self[name])} rows, but tokens has {len(self.tokens)}")
         if self.advantages or self.images or self.group_overrides or any(self.overrides or []):
@@ -112,6 +132,7 @@ class ScoredDataGroup(BaseModel):
             raise ValueError("scores differ between the rows of one episode")
         for row in range(len(self.tokens)):
             self._check_row(row, vocab_size or 2**31)
+        check_routes(self.routes or [], self.tokens, route_shape)
 
     def _check_row(self, row: int, vocab_size: int) -> None:
         tokens, mask = self.tokens[row], self.masks[row]
@@ -129,6 +150,10 @@ class ScoredDataGroup(BaseModel):
             all(map(math.isfinite, logprobs[row])) and all(logprobs[row][index] <= 1e-3 for index in trained)
         ):
             raise ValueError(f"inference_logprobs[{row}] must be finite, and at most 0 at trained tokens")
+
+
+def _trained(trace: Trace) -> Iterator[float]:
+    return (value for value, label in zip(trace.logprobs, trace.mask, strict=True) if label != NO_LOSS)
 
 
 def all_equal(rewards: Sequence[float]) -> bool:

@@ -16,6 +16,8 @@ from envlib.files import write_text
 log = logging.getLogger("distaff")
 
 FORMAT = 1
+NEWEST_LINE = 2
+"""A line may state a later format of its own, as a group with routes does."""
 
 
 class Journal:
@@ -30,7 +32,7 @@ class Journal:
                 continue
             try:
                 entry = json.loads(line)
-                newer = entry["format"] > FORMAT
+                newer = entry["format"] > NEWEST_LINE
             except (ValueError, KeyError, TypeError):
                 if line.endswith(b"\n"):
                     raise DistaffError(f"{self.path}, line {number} is damaged. Delete that line") from None

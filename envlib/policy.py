@@ -7,6 +7,7 @@ from typing import Any
 from envlib.client import InferenceClient
 from envlib.config import BaseEnvConfig
 from envlib.episode import Completion, Message, Trace, merge_calls
+from envlib.errors import DistaffError
 from envlib.pretrained import encode, render_chat
 
 
@@ -22,11 +23,13 @@ class Policy:
         training: bool,
         seed: str,
         version: int | None = None,
+        home: str = "",
     ) -> None:
+        """`tokenizer` is `None` when a hosted model that has no public one is evaluated."""
         self.training = training
         """False in evaluation, where sampling is greedy and a reward should be unshaped."""
         self._client, self._tokenizer, self._config, self._version = client, tokenizer, config, version
-        self._seeds = random.Random(seed)
+        self._seeds, self._home = random.Random(seed), home
         self._calls: list[tuple[list[Message], Completion]] = []
 
     async def chat(
@@ -42,8 +45,14 @@ class Policy:
         `prefill` opens the reply on the model's behalf. It is not trained, and not in the returned text.
         """
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        prompt = render_chat(self._tokenizer, chat, **self._config.chat_template_kwargs) + prefill
-        reply = await self._sample(encode(self._tokenizer, prompt), max_tokens, stop)
+        options, ids = self._config.chat_template_kwargs, []
+        if self._tokenizer is not None:
+            ids = encode(self._tokenizer, render_chat(self._tokenizer, chat, **options) + prefill)
+        as_text: dict[str, Any] = {"messages": chat} | ({"chat_template_kwargs": options} if options else {})
+        if prefill:
+            as_text["messages"] = [*chat, {"role": "assistant", "content": prefill}]
+            as_text |= {"continue_final_message": True, "add_generation_prompt": False}
+        reply = await self._sample(ids, as_text, max_tokens, stop)
         self._record([*chat, {"role": "assistant", "content": prefill + reply.text}], reply)
         return reply
 
@@ -51,9 +60,17 @@ class Policy:
         self, prompt: str | Sequence[int], *, max_tokens: int | None = None, stop: str | Sequence[str] = ()
     ) -> Completion:
         """Continue a plain text or a list of token ids, with no chat template."""
-        ids = self._tokenizer(prompt, verbose=False)["input_ids"] if isinstance(prompt, str) else list(prompt)
-        reply = await self._sample(ids, max_tokens, stop)
-        given = {"role": "user", "content": self._tokenizer.decode(ids)}
+        if self._tokenizer is None and not isinstance(prompt, str):
+            raise DistaffError("a prompt of token ids needs a tokenizer. Set env.tokenizer_name")
+        if isinstance(prompt, str):
+            ids = [] if self._tokenizer is None else self._tokenizer(prompt, verbose=False)["input_ids"]
+        else:
+            ids = list(prompt)
+        shown = prompt if self._tokenizer is None else self._tokenizer.decode(ids)
+        reply = await self._sample(
+            ids, {"prompt": prompt if isinstance(prompt, str) else shown}, max_tokens, stop
+        )
+        given = {"role": "user", "content": str(shown)}
         self._record([given, {"role": "assistant", "content": reply.text}], reply)
         return reply
 
@@ -66,11 +83,13 @@ class Policy:
             self._calls.clear()  # nothing is trained, and a document may have a million tokens
         self._calls.append((messages, reply))
 
-    async def _sample(self, ids: list[int], max_tokens: int | None, stop: str | Sequence[str]) -> Completion:
+    async def _sample(
+        self, ids: list[int], as_text: dict[str, Any], max_tokens: int | None, stop: str | Sequence[str]
+    ) -> Completion:
         stops = [stop] if isinstance(stop, str) else stop
         # Servers look for a stop string in text that has no special tokens, so those go by their ids.
-        added = self._tokenizer.added_tokens_decoder if stops else {}
-        return await self._client.generate(
+        added = self._tokenizer.added_tokens_decoder if stops and self._tokenizer is not None else {}
+        reply = await self._client.generate(
             ids,
             max_tokens=self._config.max_tokens if max_tokens is None else max_tokens,
             temperature=self._config.temperature if self.training else 0.0,
@@ -78,4 +97,10 @@ class Policy:
             stop=stops,
             stop_ids=[number for number, token in added.items() if token.special and token.content in stops],
             version=self._version,
+            home=self._home,
+            tokenizer=self._tokenizer,
+            as_text=as_text,
         )
+        if self.training and not reply.token_ids:
+            raise DistaffError("the server's reply is empty, as when hidden reasoning uses up max_tokens")
+        return reply

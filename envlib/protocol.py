@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from envlib.group import ScoredDataGroup
+from envlib.routes import RouteShape
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -25,6 +26,8 @@ class TrainerInfo(Wire):
     max_staleness: Count
     envs: Positive = 1
     """How many environments to wait for before the run begins."""
+    route_shape: RouteShape | None = None
+    """Given if the trainer replays routes, so that a group's are checked at the door."""
 
 
 class EnvInfo(Wire):

@@ -15,6 +15,11 @@ class Ticket:
     temperatures: list[float] = field(default_factory=list)
     """Those of the calls that bypass `Policy`. The trainer must score a reply at the one that sampled it."""
 
+    @property
+    def home(self) -> str:
+        """Picks the task's server. Its episodes and their turns share prefixes, and so one cache."""
+        return f"{self.seed}/{self.number}"
+
 
 # Atropos's hooks take no such argument, so it reaches them through the context of their asyncio task.
 current_ticket: ContextVar[Ticket] = ContextVar("current_ticket", default=Ticket())  # noqa: B039

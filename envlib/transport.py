@@ -1,8 +1,12 @@
 """HTTP to another process of the run: wait for it aloud, retry, and give up with a reason."""
 
 import asyncio
+import email.utils
 import logging
+import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import httpx
@@ -12,27 +16,50 @@ from envlib.errors import DistaffError, Unreachable, first_line
 
 log = logging.getLogger("distaff")
 
+Body = BaseModel | dict[str, Any] | None
+
 # A server is still starting, has just gone, or is overloaded. Every request of ours is safe to repeat.
 _TRY_AGAIN = (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout)
-_BUSY = (429, 502, 503, 504)
+_BUSY = (429, 502, 503, 504, 529)
 
 
 class Refused(DistaffError):
     """The other process answered with an error."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
+
+
+FAILURES = (httpx.TransportError, Refused)
+"""What one try can raise."""
+
+
+def is_passing(error: Exception) -> bool:
+    return error.status in _BUSY if isinstance(error, Refused) else isinstance(error, _TRY_AGAIN)
+
+
+def back_off(error: Exception, waited: float) -> float:
+    """Seconds until the next try, for a server that has been failing for `waited`."""
+    if isinstance(error, Refused) and error.retry_after is not None:
+        return max(0.05, error.retry_after)
+    if isinstance(error, Refused) and error.status == 429:
+        return min(30.0, 0.5 + waited / 2)
+    return min(1.0, 0.1 + waited / 10)
 
 
 class Service:
-    """One server. `call` blocks and `acall` awaits; both POST a body, or GET without one."""
+    """One server. Each method POSTs a body, or GETs without one.
+
+    `call` blocks and `acall` awaits, and both retry. `once`, `aonce` and `stream` make one try.
+    """
 
     def __init__(
         self, name: str, url: str, start_with: str, patience: float, timeout: float, key: str | None = None
     ) -> None:
         self.name, self.url, self.patience = name, url.rstrip("/"), patience
         self._start_with, self._timeout, self._said_at = start_with, timeout, -float("inf")
+        self._key = key
         try:
             parsed = httpx.URL(url)
         except httpx.InvalidURL:
@@ -41,65 +68,112 @@ class Service:
             raise DistaffError(f"the address of {name} must look like http://HOST:PORT, but is '{url}'")
         options: dict[str, Any] = {
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
-            "timeout": httpx.Timeout(timeout, connect=10, pool=None),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),
             # A proxy set for the internet must not receive the traffic between our own processes.
             "trust_env": parsed.host not in ("127.0.0.1", "localhost", "::1"),
         }
         self._client, self._async_client = httpx.Client(**options), httpx.AsyncClient(**options)
 
-    def call(self, path: str, body: BaseModel | dict[str, Any] | None = None) -> httpx.Response:
-        request, began = self._request(path, body), time.monotonic()
+    def call(self, path: str, body: Body = None) -> httpx.Response:
+        began = None
         while True:
             try:
-                return self._accept(self._client.send(request))
-            except (httpx.TransportError, Refused) as error:
-                time.sleep(self._delay(error, began))
+                return self.once(path, body)
+            except FAILURES as error:
+                began = began or time.monotonic()
+                time.sleep(self.delay(error, began))
 
-    async def acall(self, path: str, body: BaseModel | dict[str, Any] | None = None) -> httpx.Response:
-        request, began = self._request(path, body), time.monotonic()
+    async def acall(self, path: str, body: Body = None) -> httpx.Response:
+        began = None
         while True:
             try:
-                return self._accept(await self._async_client.send(request))
-            except (httpx.TransportError, Refused) as error:
-                await asyncio.sleep(self._delay(error, began))
+                return await self.aonce(path, body)
+            except FAILURES as error:
+                began = began or time.monotonic()
+                await asyncio.sleep(self.delay(error, began))
+
+    def once(self, path: str, body: Body = None, timeout: float | None = None) -> httpx.Response:
+        return self._accept(self._client.send(self._request(path, body, timeout)))
+
+    async def aonce(self, path: str, body: Body = None, timeout: float | None = None) -> httpx.Response:
+        return self._accept(await self._async_client.send(self._request(path, body, timeout)))
+
+    @asynccontextmanager
+    async def stream(self, path: str, body: Body) -> AsyncIterator[httpx.Response]:
+        """A reply whose body has yet to be read."""
+        async with aclosing(await self._async_client.send(self._request(path, body), stream=True)) as reply:
+            if not reply.is_success:
+                await reply.aread()
+            yield self._accept(reply)
 
     async def close(self) -> None:
         self._client.close()
         await self._async_client.aclose()
 
-    def _request(self, path: str, body: BaseModel | dict[str, Any] | None) -> httpx.Request:
-        content = body.model_dump(mode="json") if isinstance(body, BaseModel) else body
-        return self._client.build_request("GET" if body is None else "POST", self.url + path, json=content)
+    def refusal(self, detail: str, status: int, retry_after: float | None = None) -> Refused:
+        detail = detail.replace(self._key, "***") if self._key else detail  # some servers quote a wrong key
+        return Refused(f"{self.name} at {self.url} answered: {detail:.1000}", status, retry_after)
 
-    def _accept(self, response: httpx.Response) -> httpx.Response:
-        if response.is_success:
-            return response
-        try:
-            detail = response.json()["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            detail = f"{response.status_code} to {response.request.url.path}. Is that the right address?"
-        raise Refused(f"{self.name} at {self.url} answered: {detail}", response.status_code)
-
-    def _delay(self, error: Exception, began: float) -> float:
-        """Seconds until the next try. Raises if there is to be none."""
-        if isinstance(error, Refused):
-            if error.status not in _BUSY:
+    def delay(self, error: Exception, began: float) -> float:
+        """Seconds until the next try, for a request that first failed at `began`. Raises if there is none."""
+        if not is_passing(error):
+            if isinstance(error, Refused):
                 raise error
-        elif not isinstance(error, _TRY_AGAIN):
             raise Unreachable(
                 f"{self.name} at {self.url} gave no reply within {self._timeout:.0f} s ({first_line(error)})"
             ) from None
         now = time.monotonic()
-        if now - began > self.patience:
+        seconds = back_off(error, now - began)
+        if isinstance(error, Refused):
+            # A server that limits its rate is there, so it gets as long as a reply may take.
+            limited = error.status == 429 or error.retry_after is not None
+            limit = max(self.patience, self._timeout) if limited else self.patience
+            if now - began + (error.retry_after or 0) > limit:
+                raise Unreachable(f"{error}. That does not pass within {limit:.0f} s") from None
+        elif now - began > self.patience:
             raise Unreachable(
                 f"{self.name} at {self.url} did not answer for {self.patience:.0f} s ({first_line(error)}). "
                 f"Start it with `{self._start_with}`, or correct its address"
             ) from None
-        if now - began > 1 and now - self._said_at > 30:
-            log.info("waiting for %s at %s (`%s` starts it)", self.name, self.url, self._start_with)
+        if now - began + seconds > 1 and now - self._said_at > 30:
+            why = error if isinstance(error, Refused) else f"`{self._start_with}` starts it"
+            log.info("waiting for %s at %s (%s)", self.name, self.url, why)
             self._said_at = now
-        return min(1.0, 0.1 + (now - began) / 10)
+        return seconds
+
+    def _request(self, path: str, body: Body, timeout: float | None = None) -> httpx.Request:
+        content = body.model_dump(mode="json") if isinstance(body, BaseModel) else body
+        seconds = timeout or self._timeout
+        limits = httpx.Timeout(seconds, connect=min(10, seconds), pool=None)
+        method = "GET" if body is None else "POST"
+        return self._client.build_request(method, self.url + path, json=content, timeout=limits)
+
+    def _accept(self, response: httpx.Response) -> httpx.Response:
+        if response.is_success:
+            return response
+        status = response.status_code
+        advice = "Check the key" if status in (401, 403) else "Is that the right address?"
+        detail = _message(response) or f"{status} to {response.request.url.path}. {advice}"
+        raise self.refusal(detail, status, _retry_after(response.headers.get("Retry-After")))
+
+
+def _message(response: httpx.Response) -> str | None:
+    try:
+        body = response.json()
+        error = body.get("error") or body
+        return str(error if isinstance(error, str) else error["message"])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _retry_after(header: str | None) -> float | None:
+    """The header holds seconds, or a date."""
+    try:
+        seconds = float(header or "")
+    except ValueError:
+        date = email.utils.parsedate_tz(header)
+        seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
+    return max(0.0, seconds) if math.isfinite(seconds) else None
 
 
 def rollout_api(url: str, patience: float) -> Service:

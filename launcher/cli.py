@@ -5,7 +5,7 @@ import importlib.metadata
 import importlib.util
 from pathlib import Path
 
-from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, InferenceConfig
+from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
 from envlib.errors import DistaffError, command
 from envlib.settings import load_config, validate
 
@@ -37,8 +37,8 @@ def _api(args: argparse.Namespace) -> None:
 def _infer(args: argparse.Namespace) -> None:
     from launcher.roles import run_inference
 
-    given = {key: value for key in InferenceConfig.model_fields if (value := getattr(args, key, None))}
-    run_inference(args.model, validate(InferenceConfig, given, "--"))
+    given = {key: value for key in ServerConfig.model_fields if (value := getattr(args, key, None))}
+    run_inference(args.model, validate(ServerConfig, given, "--"), args.enable_return_routed_experts)
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -75,7 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     infer.add_argument("--model", required=True, metavar="M", help="a Hugging Face name, or a folder")
     infer.add_argument("--port", metavar="P", help=f"default: {INFERENCE_PORT}")
-    for key, field in InferenceConfig.model_fields.items():
-        if key not in ("backend", "port"):
+    for key, field in ServerConfig.model_fields.items():
+        if key != "port":
             infer.add_argument(f"--{key.replace('_', '-')}", metavar="V", help=field.description)
+    infer.add_argument(
+        "--enable-return-routed-experts", action="store_true", help="For trainer.routing_replay."
+    )
     return parser

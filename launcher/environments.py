@@ -35,8 +35,8 @@ def resolve_environments(run: RunConfig) -> dict[str, Environment]:
             raise DistaffError(f"env.type must be a .py file, a module, or one of: {', '.join(_shipped())}")
         cls = _find_class(entry["type"])
         settings = {"tokenizer_name": run.model} | entry | {"rollout_server_url": run.api_url}
-        server = {"base_url": f"{run.inference_url}/v1", "model_name": None}
-        config, servers = resolve(cls, run, settings, server)
+        own = {key: value for key, value in run.openai.items() if key != "base_url"}
+        config, servers = resolve(cls, run.model_copy(update={"openai": own}), settings, {"model_name": None})
         if (name := env_name(cls, config)) in found:
             raise DistaffError(f"two environments are called '{name}'. Give each its own env.name")
         found[name] = Environment(entry["type"], cls, config, servers)

@@ -35,9 +35,11 @@ def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) 
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], envs: dict[str, Environment]) -> list[str]:
-    """The differences that would mix two runs' tasks or rewards."""
+    """The differences that would mix two runs' weights, tasks or rewards."""
     names = [[env.get("name") for env in config["env"]] for config in (old, new)]
     pairs = [(key, old[key], new[key]) for key in ("model", "seed")] + [("env", *names)]
+    for key in ("lora_rank", "lora_alpha", "lora_targets") if new["trainer"]["lora_rank"] else ("lora_rank",):
+        pairs.append((f"trainer.{key}", old["trainer"][key], new["trainer"][key]))
     if names[0] == names[1]:
         for before, now in zip(old["env"], new["env"], strict=True):
             free = free_keys(envs[now["name"]].config)

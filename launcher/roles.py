@@ -12,12 +12,12 @@ import sys
 import threading
 from pathlib import Path
 
-from envlib.config import API_PORT, INFERENCE_PORT, InferenceConfig, RunConfig
+from envlib.config import API_PORT, INFERENCE_PORT, RunConfig, ServerConfig
 from envlib.errors import command
 from envlib.pretrained import model_folder
 
 
-def run_inference(model: str, config: InferenceConfig) -> None:
+def run_inference(model: str, config: ServerConfig, routes: bool) -> None:
     from server.hosting import listen
 
     with listen(config.port or INFERENCE_PORT) as listener:
@@ -25,19 +25,32 @@ def run_inference(model: str, config: InferenceConfig) -> None:
         _prepare_torch()
         from server.inference.app import serve_inference
 
-        serve_inference(model, config, listener)
+        serve_inference(model, config, routes, listener)
 
 
-def run_trainer(config: RunConfig, run_dir: Path | None) -> None:
+def run_trainer(config: RunConfig, run_dir: Path | None, supervised: bool = False) -> None:
     _prepare_torch()
     from trainer.loop import train
 
-    train(config, run_dir)
+    train(config, run_dir, supervised)
 
 
 def _prepare_torch() -> None:
     # Huge pages for large tensors. Without them a CPU step spends much of its time in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def _run_server(config: RunConfig, index: int) -> None:
+    own, port = config.inference, int(config.inference_urls[index].rpartition(":")[2])
+    if own.backend == "vllm":
+        from launcher.vllm import run_vllm
+
+        run_vllm(config, index, port)
+    else:
+        # Several embedded servers share `device`, unless each is given a GPU.
+        device = f"cuda:{own.gpus[index]}" if own.gpus else own.device
+        settings = own.model_copy(update={"port": port, "device": device})
+        run_inference(config.required_model(), settings, config.trainer.routing_replay)
 
 
 def _run_env(config: RunConfig, name: str) -> None:
@@ -64,9 +77,9 @@ def _child(role: str, *names: str) -> None:
 
         serve_api(config.api.port or API_PORT, run_dir)
     elif role == "infer":
-        run_inference(config.required_model(), config.inference)
+        _run_server(config, int(names[0]) if names else 0)
     elif role == "train":
-        run_trainer(config, run_dir)
+        run_trainer(config, run_dir, given["owns_servers"])
     else:
         _run_env(config, *names)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from envlib.config import RunConfig
+from envlib.config import RunConfig, loopback_url
 from envlib.errors import DistaffError
 from envlib.pretrained import model_folder
 from envlib.protocol import Status
@@ -16,7 +16,9 @@ from envlib.settings import find_config, load_config
 from launcher.environments import resolve_environments
 from launcher.progress import Progress
 from launcher.resume import save_config
+from launcher.servers import Servers
 from launcher.supervisor import Child, Supervisor
+from launcher.vllm import find_python
 from server.hosting import listen
 
 WATCH_SECONDS = 0.25
@@ -25,13 +27,17 @@ WATCH_SECONDS = 0.25
 def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
     config, source = load_config(name, overrides), find_config(name)
     _find_env_files(config, source.parent)
-    served = _with_ports(config)
+    served, starts_servers = _with_ports(config), not config.inference.urls
+    if starts_servers and config.inference.backend == "vllm":
+        served.inference.vllm_python = find_python(config.inference.vllm_python)
     envs = resolve_environments(served)
     model_folder(config.required_model())  # one download, before three processes want it
     run_dir = run_dir or Path("runs") / (source.stem + (f"-seed{config.seed}" if config.seed else ""))
     if source.resolve() == (run_dir / CONFIG).resolve() and not (run_dir / "logs").exists():
         raise DistaffError(f"the run would write its own {CONFIG} over {source}. Give another --run-dir")
-    greeting = json.dumps({"config": served.model_dump(mode="json"), "run_dir": str(run_dir)})
+    greeting = json.dumps(
+        {"config": served.model_dump(mode="json"), "run_dir": str(run_dir), "owns_servers": starts_servers}
+    )
     with exclusive(run_dir, "run"):
         moved_to = save_config(run_dir, config, envs)
         progress = Progress(run_dir, config.trainer)
@@ -41,32 +47,39 @@ def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
         try:
             with Supervisor(run_dir / "logs", greeting) as supervisor, progress.spinner:
                 supervisor.start("the rollout API", "api")
-                supervisor.start("the inference server", "infer")
+                servers = Servers(supervisor, served.inference_urls if starts_servers else [], progress.say)
                 for env in envs:
                     supervisor.start(f"the environment {env}", "env", env)
-                reason = _watch(supervisor, supervisor.start("the trainer", "train"), served, progress)
+                reason = _watch(
+                    supervisor, servers, supervisor.start("the trainer", "train"), served, progress
+                )
         except KeyboardInterrupt:
             progress.say(f"Stopped. The same command resumes the run in {run_dir}")
             raise
         progress.summary(reason)
 
 
-def _watch(supervisor: Supervisor, trainer: Child, config: RunConfig, progress: Progress) -> str:
+def _watch(
+    supervisor: Supervisor, servers: Servers, trainer: Child, config: RunConfig, progress: Progress
+) -> str:
     """Show progress until the trainer ends, and return why it did. The children wait for each other."""
     with httpx.Client(base_url=config.api_url, trust_env=False, timeout=2) as api:
         while True:
-            exited = [child for child in supervisor.children if child.process.poll() is not None]
+            exited = [
+                one for one in supervisor.children if not servers.owns(one) and one.process.poll() is not None
+            ]
             status = _status(api)
             progress.update(status)
             for warning in supervisor.warnings():
                 progress.say(f"warning from {warning}")
+            if not (status and status.finished):
+                servers.tend(api)  # servers are blamed first: the others fail because of them
             if status and status.finished:
                 if trainer in exited and trainer.process.returncode:
                     raise DistaffError(f"{status.finished}\nThe logs are in {trainer.log.parent}")
                 if trainer in exited:
                     return status.finished
             elif exited and (status or any(child.process.returncode for child in exited)):
-                # Servers were started first, so they are blamed first: the others fail because of them.
                 raise next((child for child in exited if child.process.returncode), exited[0]).obituary()
             elif supervisor.children[0] in exited:
                 raise exited[0].obituary()
@@ -84,8 +97,14 @@ def _with_ports(config: RunConfig) -> RunConfig:
     """A copy with a free port for each server that has none. A port that is taken is reported now."""
     served = config.model_copy(deep=True)
     with ExitStack() as held:
-        for section in (served.api, served.inference):
-            section.port = held.enter_context(listen(section.port or 0)).getsockname()[1]
+
+        def take(port: int) -> int:
+            return held.enter_context(listen(port)).getsockname()[1]
+
+        served.api.port, own = take(served.api.port or 0), served.inference
+        own.urls = own.urls or [
+            loopback_url(take(own.port + n if own.port else 0)) for n in range(own.servers)
+        ]
     return served
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -58,12 +59,12 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        self._signal(signal.SIGTERM)
+        _signal(self.children, signal.SIGTERM)
         deadline = time.monotonic() + GRACE_SECONDS
         for child in self.children:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.process.wait(max(0, deadline - time.monotonic()))
-        self._signal(signal.SIGKILL)
+        _signal(self.children, signal.SIGKILL)
         for child in self.children:
             with contextlib.suppress(BrokenPipeError):
                 child.process.communicate()
@@ -89,6 +90,14 @@ class Supervisor:
             process.stdin.flush()
         return self.children[-1]
 
+    def stop(self, child: Child) -> None:
+        """End one child, and whatever it started, at once."""
+        _signal([child], signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError):
+            child.process.communicate()
+        self.children.remove(child)
+        self._read_to.pop(child.name, None)
+
     def warnings(self) -> list[str]:
         """The warnings that children have logged since the last call."""
         found = []
@@ -100,11 +109,17 @@ class Supervisor:
                 whole_lines + newline
             )
             lines = whole_lines.decode(errors="replace").splitlines()
-            found += [f"{child.name}: {line.partition(WARNING)[2]}" for line in lines if WARNING in line]
+            found += [f"{child.name}: {line.partition(WARNING)[2]}" for line in lines if _is_warning(line)]
         return found
 
-    def _signal(self, number: signal.Signals) -> None:
-        for child in self.children:
-            # Each child leads a group of its own, which holds whatever it started.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.process.pid, number)
+
+def _is_warning(line: str) -> bool:
+    """Of ours, which begin with the time. vLLM's lines have the same word."""
+    return re.search(rf"\d\d:\d\d:\d\d{WARNING}", line) is not None
+
+
+def _signal(children: list[Child], number: signal.Signals) -> None:
+    for child in children:
+        # Each child leads a group of its own, which holds whatever it started.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.process.pid, number)

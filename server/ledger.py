@@ -171,7 +171,7 @@ class Ledger:
         if task["state"] != "sampling":
             return False
         try:
-            group.check(self.trainer.vocab_size)
+            group.check(self.trainer.vocab_size, self.trainer.route_shape)
         except ValueError as error:
             refused = Outcome(env=group.env, version=task["version"], errors=[f"InvalidGroup: {error}"])
             self._settle(task["id"], refused, "invalid", None)

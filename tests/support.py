@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -60,12 +61,17 @@ PACKABLE = {
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
+MOE = {
+    "qwen3_moe": PACKABLE["qwen3_moe"],
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
 UNPACKABLE = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "gemma2": {"sliding_window": 5}}
 
 
 def tiny_model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | (PACKABLE | UNPACKABLE)[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | (PACKABLE | UNPACKABLE | MOE)[kind] | changes)
     attention = "eager" if kind == "gemma2" else None
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
@@ -127,7 +133,7 @@ def group_of(rewards, key="0", env="toy", version=0):
     return group
 
 
-def awkward_groups(seed=0, prompt_length=20):
+def awkward_groups(seed=0, prompt_length=20, routes=lambda tokens: None):
     """Groups of unequal size with shared prompts, equal replies, a reply that is another's prefix,
     episodes of several rows, rows of several turns, and two temperatures."""
     rng = random.Random(seed)
@@ -146,6 +152,7 @@ def awkward_groups(seed=0, prompt_length=20):
             calls += [
                 completion(prompt[:9] + ids(5), ids(rng.randint(1, 5))) for _ in range(len(episodes) % 3)
             ]
+            calls = [replace(call, routes=routes(call.prompt_ids + call.token_ids[:-1])) for call in calls]
             episodes.append(Episode(reward=rng.random(), traces=merge_calls(([], call) for call in calls)))
         groups.append(ScoredDataGroup.from_episodes(episodes, temperature))
     return groups
@@ -166,11 +173,11 @@ def serving(app, port=0):
 
 
 @contextlib.contextmanager
-def embedded(model):
+def embedded(model, routes=False, port=0, **settings):
     """The real inference server, in this process."""
-    loaded = load(model, InferenceConfig(device="cpu"))
+    loaded = load(model, InferenceConfig(**{"device": "cpu"} | settings), routes)
     try:
-        with serving(build_app(loaded)) as url:
+        with serving(build_app(loaded), port) as url:
             yield url
     finally:
         loaded.engine.close()

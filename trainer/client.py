@@ -2,7 +2,7 @@
 
 import logging
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -15,14 +15,16 @@ log = logging.getLogger("distaff")
 
 SAY_EVERY = 30
 Reply = TypeVar("Reply", bound=BaseModel)
+Meanwhile = Callable[[], None] | None
+"""What to do between two long polls."""
 
 
 class RolloutClient:
     def __init__(self, url: str, patience: float) -> None:
         self._api = rollout_api(url, patience)
 
-    def run_dir(self) -> Path:
-        return Path(protocol.Status.model_validate_json(self._api.call("/v1/status").content).run_dir)
+    def status(self) -> protocol.Status:
+        return protocol.Status.model_validate_json(self._api.call("/v1/status").content)
 
     def register(self, info: protocol.TrainerInfo) -> None:
         self._api.call("/v1/trainer", info)
@@ -30,11 +32,11 @@ class RolloutClient:
     def published(self, version: int, evaluate: bool) -> None:
         self._api.call("/v1/trainer/published", protocol.Published(version=version, evaluate=evaluate))
 
-    def lease(self, step: int) -> protocol.Batch:
-        return self._wait("/v1/trainer/lease", step, protocol.Batch)
+    def lease(self, step: int, meanwhile: Meanwhile = None) -> protocol.Batch:
+        return self._wait("/v1/trainer/lease", step, protocol.Batch, meanwhile)
 
-    def evaluation(self, step: int) -> dict[str, float]:
-        results = self._wait("/v1/trainer/evaluations", step, protocol.Evaluations).results
+    def evaluation(self, step: int, meanwhile: Meanwhile = None) -> dict[str, float]:
+        results = self._wait("/v1/trainer/evaluations", step, protocol.Evaluations, meanwhile).results
         return {f"eval/{one.env}/{name}": value for one in results for name, value in one.metrics.items()}
 
     def commit(self, step: int) -> None:
@@ -43,7 +45,7 @@ class RolloutClient:
     def finish(self, reason: str) -> None:
         self._api.call("/v1/trainer/finish", protocol.Finish(reason=reason))
 
-    def _wait(self, path: str, step: int, reply: type[Reply]) -> Reply:
+    def _wait(self, path: str, step: int, reply: type[Reply], meanwhile: Meanwhile) -> Reply:
         """A slow environment is waited for, aloud. One that has gone silent ends the run."""
         said_at = -float("inf")
         while "waiting_for" in (body := self._api.call(path, protocol.Step(step=step)).json()):
@@ -56,4 +58,6 @@ class RolloutClient:
             if time.monotonic() - said_at > SAY_EVERY:
                 log.info("step %d waits for %s", step, waiting.waiting_for)
                 said_at = time.monotonic()
+            if meanwhile:
+                meanwhile()
         return reply.model_validate(body)

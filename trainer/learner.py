@@ -3,7 +3,8 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from torch import Tensor
 from envlib.config import TrainerConfig
 from envlib.group import ScoredDataGroup
 from modellib.loading import pick_dtype
+from modellib.routing import Routers
+from trainer.lora import adapter_off
 from trainer.maths import kl, policy_loss
-from trainer.rows import Row, training_rows
+from trainer.recompute import recompute_layers
+from trainer.rows import Row, row_to_score, training_rows
 from trainer.scorer import Scorer
 
 log = logging.getLogger("distaff")
@@ -39,20 +43,31 @@ class Means:
         self._totals[name][0] += values.detach().sum().item()
         self._totals[name][1] += values.numel()
 
+    def count(self, name: str) -> float:
+        return self._totals[name][1]
+
     def result(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self._totals.items() if count}
 
 
 class Learner:
-    """`model` has the fp32 master weights. `reference` is the starting model, if there is a KL term."""
+    """`model` has the fp32 master weights. `reference` is the starting model, for a KL term.
+
+    With LoRA the model has its adapter already, and is its own reference with that turned off.
+    """
 
     def __init__(self, model: Any, config: TrainerConfig, reference: Any = None) -> None:
         self.model, self.config = model, config
         self.dtype = pick_dtype(config.dtype, model.device)
-        self._policy = Scorer(model, self.dtype, config.prefix_tree)
-        self._reference = None if reference is None else Scorer(reference, self.dtype, self._policy.uses_tree)
+        self.routers = Routers(model) if config.routing_replay else None
+        self._policy = Scorer(model, self.dtype, config.prefix_tree, self.routers)
+        self._reference = self._policy if reference is model else None
+        if reference is not None and reference is not model:
+            self._reference = Scorer(reference, self.dtype, self._policy.uses_tree)
+        if config.gradient_checkpointing:
+            recompute_layers(model, self.routers)
         self._budget = config.micro_batch_tokens or PASS_TOKENS[model.device.type]
-        parameters = list(model.parameters())
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(
             [
                 {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": config.weight_decay},
@@ -82,18 +97,25 @@ class Learner:
                 log.warning("an update was skipped, because its gradient is not finite")
                 skipped += 1
             self.optimizer.zero_grad()
-        return means.result() | ({"train/skipped_updates": skipped} if skipped else {})
+        fresh = {"train/fresh_tokens": means.count("train/logprob_gap")}
+        return means.result() | fresh | ({"train/skipped_updates": skipped} if skipped else {})
+
+    @torch.no_grad()
+    def score(self, tokens: list[int], start: int, temperature: float) -> list[float]:
+        """The log-probabilities of `tokens[start:]`, as a step would compute them."""
+        return self._policy.logprobs([row_to_score(tokens, start, temperature)]).tolist()
 
     def plan(self, groups: Sequence[ScoredDataGroup]) -> list[Pass]:
-        rows = training_rows(groups, self.config.algorithm, self.config.aggregation)
+        rows = training_rows(
+            groups, self.config.algorithm, self.config.aggregation, self.config.routing_replay
+        )
         return [Pass(part) for part in self._policy.passes(rows, self._budget)]
 
     def backward(self, passes: list[Pass], version: int, means: Means) -> Tensor:
         """Add one update's gradient to the model, a pass at a time, and return its loss."""
         config, total = self.config, torch.zeros((), device=self.model.device)
         for one in passes:
-            with torch.no_grad():
-                reference = self._reference.logprobs(one.rows) if self._reference else None
+            reference = self._reference_logprobs(one.rows)
             new = self._policy.logprobs(one.rows)
             old = new.detach() if one.old is None else one.old
             sampler = self._per_token(one.rows, "sampler_logprobs")
@@ -116,7 +138,19 @@ class Learner:
             means.add("train/logprob_gap_stale", gap[known & ~fresh])
             clipped = torch.where(advantage > 0, ratio > 1 + config.clip_high, ratio < 1 - config.clip_low)
             means.add("train/clip_fraction", clipped & (advantage != 0))
+            for row in one.rows if config.routing_replay else []:
+                replayed = torch.arange(len(row.inputs)) < (0 if row.routes is None else len(row.routes))
+                means.add("train/replayed_share", replayed)
         return total
+
+    @torch.no_grad()
+    def _reference_logprobs(self, rows: list[Row]) -> Tensor | None:
+        if self._reference is None:
+            return None
+        with adapter_off(self.model) if self._reference is self._policy else nullcontext():
+            return self._reference.logprobs(
+                [replace(row, routes=None) for row in rows]
+            )  # it has its own experts
 
     def _per_token(self, rows: list[Row], field: str) -> Tensor:
         values = np.concatenate([np.broadcast_to(getattr(row, field), row.places.shape) for row in rows])

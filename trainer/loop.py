@@ -12,32 +12,38 @@ from envlib.errors import DistaffError
 from envlib.pretrained import load_tokenizer, model_folder
 from envlib.protocol import TrainerInfo
 from envlib.rundir import checkpoint_path, exclusive, list_checkpoints
-from envlib.transport import inference_server
 from modellib.heap import release_free_memory
-from modellib.loading import load_model, pick_device, vocab_size
+from modellib.loading import load_model, pick_device, pick_dtype, vocab_size
+from modellib.routing import is_moe
 from trainer import checkpoints
+from trainer.agreement import GapWatch
 from trainer.client import RolloutClient
 from trainer.ending import Ending, explain_empty_batch
 from trainer.learner import Learner
+from trainer.lora import add_adapter, lora_settings
 from trainer.metrics import MetricsLog, batch_metrics
-from trainer.publisher import swap_weights
+from trainer.publisher import Publisher
+from trainer.samplers import Samplers
 
 log = logging.getLogger("distaff")
 
 TASKS_PER_GROUP = 16
 
 
-def train(config: RunConfig, run_dir: Path | None = None) -> None:
-    """Without a run directory, the trainer works in the rollout API's."""
+def train(config: RunConfig, run_dir: Path | None = None, supervised: bool = False) -> None:
+    """Without a run directory, the trainer works in the rollout API's. `supervised` servers get restarted."""
     model_folder(config.required_model())  # a wrong name is reported before any wait
     pick_device(config.trainer.device)
-    api = RolloutClient(config.api_url, config.wait_timeout)
-    run_dir = run_dir or api.run_dir()
-    with exclusive(run_dir, "trainer"), closing(Training(config, run_dir, api)) as training:
+    api, samplers = RolloutClient(config.api_url, config.wait_timeout), Samplers(config, supervised)
+    run_dir = run_dir or Path(api.status().run_dir)
+    with exclusive(run_dir, "trainer"), closing(Training(config, run_dir, api, samplers)) as training:
         try:
             ending = training.run()
         except torch.OutOfMemoryError:
-            raise DistaffError("the GPU ran out of memory. Lower trainer.micro_batch_tokens") from None
+            raise DistaffError(
+                "the GPU ran out of memory. Lower trainer.micro_batch_tokens, "
+                "or set trainer.gradient_checkpointing"
+            ) from None
     api.finish(ending.reason)
     if ending.failed:
         raise DistaffError(ending.reason)
@@ -45,44 +51,49 @@ def train(config: RunConfig, run_dir: Path | None = None) -> None:
 
 
 class Training:
-    def __init__(self, config: RunConfig, run_dir: Path, api: RolloutClient) -> None:
+    def __init__(self, config: RunConfig, run_dir: Path, api: RolloutClient, samplers: Samplers) -> None:
         self._config, self._run_dir, self._api = config.trainer, run_dir, api
-        self._name = config.required_model()
-        self._server = inference_server(config.inference_url, config.wait_timeout, config.wait_timeout)
+        self._name, self._lora = config.required_model(), lora_settings(config.trainer)
         latest = next(reversed(list_checkpoints(run_dir)), None)
-        self.step = checkpoints.read_step(latest, self._name) if latest else 0
+        self.step = checkpoints.read_step(latest, self._name, self._lora) if latest else 0
         device = pick_device(config.trainer.device)
-        model = load_model(str(latest or self._name), device, torch.float32)
-        reference = load_model(self._name, device, torch.float32) if config.trainer.kl_coef else None
+        if device.type == "cuda" and config.inference.backend == "vllm":
+            samplers.wait()  # vLLM measures the GPU's free memory as it starts, and must not see it move
         self._tokenizer = load_tokenizer(self._name)
-        self._learner = Learner(model, config.trainer, reference)
-        if latest:
-            checkpoints.load_optimizer(latest, model, self._learner.optimizer)
+        self._learner = _load_learner(config, device, latest)
+        self._publisher = Publisher(config, samplers, self._learner, self._tokenizer, run_dir / "weights")
+        # Tokens from before a restart came from weights that this process has to compute again.
+        status = api.status()
+        self._gap = GapWatch(config.trainer, status.leased_step + 2 if any(status.counts.values()) else 1)
         api.register(self._info(config))
         self._metrics = MetricsLog(run_dir, self.step, config)
         log.info("training %s on %s from step %d", self._name, device, self.step)
 
     def run(self) -> Ending:
-        config = self._config
-        self._publish(evaluate=self.step == 0)  # at step 0 too: the server may hold another run's weights
+        config, publisher = self._config, self._publisher
+        publisher.publish(self.step)  # at step 0 too: the server may hold another run's weights
+        self._api.published(self.step, evaluate=self.step == 0)
         if self.step == 0:
             self._evaluate()
         ending = Ending(f"All {config.steps} steps are done.")
         while self.step < config.steps:
             began = time.monotonic()
-            batch = self._api.lease(self.step + 1)
+            batch = self._api.lease(self.step + 1, meanwhile=publisher.tend)
             if not batch.groups:
                 first = next((line["train/reward"] for line in self._metrics.lines if line["step"]), None)
                 ending = explain_empty_batch(batch.outcomes, first)
                 break
             leased = time.monotonic()
-            metrics = batch_metrics(batch) | self._learner.step(batch.groups, version=self.step)
-            release_free_memory()
+            with publisher.making_room():
+                metrics = batch_metrics(batch) | self._learner.step(batch.groups, version=self.step)
+                release_free_memory()
+            self._gap.check(self.step + 1, metrics, publisher.exact)
             trained = time.monotonic()
             self.step += 1
             evaluate = self.step % config.eval_every == 0 or self.step == config.steps
-            self._publish(evaluate)
-            self._record(metrics | {"time/wait": leased - began, "time/train": trained - leased}, began)
+            self._hand_over(
+                metrics | {"time/wait": leased - began, "time/train": trained - leased}, evaluate, began
+            )
             if evaluate:
                 self._evaluate()
             if self.step % config.checkpoint_every == 0:
@@ -93,11 +104,16 @@ class Training:
     def close(self) -> None:
         self._metrics.close()
 
-    def _publish(self, evaluate: bool) -> None:
-        swap_weights(
-            self._server, self._learner.model, self._learner.dtype, self.step, self._run_dir / "weights"
-        )
+    def _hand_over(self, metrics: dict[str, float], evaluate: bool, began: float) -> None:
+        """If no server takes the weights the run ends, but the step itself is sound, and is kept."""
+        try:
+            metrics |= self._publisher.publish(self.step)
+        except DistaffError:
+            self._record(metrics, began)
+            self._checkpoint()
+            raise
         self._api.published(self.step, evaluate)
+        self._record(metrics, began)
 
     def _record(self, metrics: dict[str, float], began: float) -> None:
         seconds = time.monotonic() - began
@@ -107,13 +123,13 @@ class Training:
 
     def _evaluate(self) -> None:
         """The weights stay as they are until every environment has reported."""
-        began, results = time.monotonic(), self._api.evaluation(self.step)
+        began, results = time.monotonic(), self._api.evaluation(self.step, self._publisher.tend)
         self._metrics.record(self.step, results | {"time/eval": time.monotonic() - began})
         log.info("step %d: %s", self.step, results or "no environment has held-out tasks")
 
     def _checkpoint(self) -> None:
         model, optimizer = self._learner.model, self._learner.optimizer
-        checkpoints.save(self._run_dir, self.step, self._name, model, self._tokenizer, optimizer)
+        checkpoints.save(self._run_dir, self.step, self._name, model, self._tokenizer, optimizer, self._lora)
         self._api.commit(self.step)
         checkpoints.prune(self._run_dir, self._config.keep_checkpoints)
 
@@ -136,4 +152,24 @@ class Training:
             max_tasks_per_step=own.max_tasks_per_step or TASKS_PER_GROUP * own.groups_per_step,
             max_staleness=config.max_staleness,
             envs=max(1, len(config.env)),
+            route_shape=self._learner.routers.shape if self._learner.routers else None,
         )
+
+
+def _load_learner(config: RunConfig, device: torch.device, checkpoint: Path | None) -> Learner:
+    name, own = config.required_model(), config.trainer
+    if own.lora_rank:
+        model = load_model(name, device, pick_dtype(own.dtype, device))  # frozen, so it needs no fp32 copy
+        add_adapter(model, own, name, config.seed)
+        if checkpoint:
+            checkpoints.load_adapter(checkpoint, model)
+        reference = model if own.kl_coef else None
+    else:
+        model = load_model(str(checkpoint or name), device, torch.float32)
+        reference = load_model(name, device, torch.float32) if own.kl_coef else None
+    if is_moe(model) and not own.routing_replay:
+        log.info("this model has experts. trainer.routing_replay would train on those that the sampler chose")
+    learner = Learner(model, own, reference)
+    if checkpoint:
+        checkpoints.load_optimizer(checkpoint, model, learner.optimizer)
+    return learner

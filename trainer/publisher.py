@@ -1,34 +1,162 @@
-"""The hot swap: new weights reach the running inference server through a file."""
+"""The hot swap. A server is paused, loaded and probed, and gets a version for its label only if it passes."""
 
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import httpx
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
+from envlib.config import RunConfig
 from envlib.errors import DistaffError
-from envlib.transport import Refused, Service
+from envlib.labels import Label
+from envlib.pretrained import encode
+from envlib.transport import FAILURES, Refused
+from trainer.agreement import PROBE, PROBE_TOKENS, ProbeJudge
+from trainer.fitness import check_sampling, check_settings
+from trainer.learner import Learner
+from trainer.nccl import NcclTransfer, vllm_join
+from trainer.samplers import Sampler, Samplers, in_parallel
+from trainer.transfers import AdapterTransfer, FileTransfer, Transfer
+
+log = logging.getLogger("distaff")
+
+T = TypeVar("T")
 
 
-def swap_weights(server: Service, model: Any, dtype: torch.dtype, version: int, folder: Path) -> None:
-    """Requests in flight are held during the swap, and go on from their tokens under the new weights."""
-    folder.mkdir(exist_ok=True)
-    path = folder / "model.safetensors"
-    try:
-        save_file({name: value.detach().to("cpu", dtype) for name, value in model.named_parameters()}, path)
-    except SafetensorError as error:
-        raise DistaffError(f"{path} could not be written: {error}") from None
-    server.call("/pause?mode=keep", {})
-    try:
-        arguments = {"weights_path": str(folder.resolve())}
-        server.call("/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
-        server.call("/reset_prefix_cache?reset_running_requests=true", {})
-        server.call("/update_weight_version", {"new_version": str(version)})
-    except Refused:
-        server.call("/resume", {})  # a refused load changed nothing, and others may be using the server
-        raise
-    finally:
-        path.unlink()
-        folder.rmdir()
-    server.call("/resume", {})
+class Publisher:
+    def __init__(
+        self, config: RunConfig, samplers: Samplers, learner: Learner, tokenizer: Any, folder: Path
+    ) -> None:
+        self._config, self._samplers, self._learner, self._tokenizer = config, samplers, learner, tokenizer
+        self._probe = encode(tokenizer, PROBE)[:PROBE_TOKENS]
+        self._judges = {sampler: ProbeJudge(config.trainer) for sampler in samplers.all}
+        self._failures: Counter[Sampler] = Counter()
+        self._label, self._started = Label(0), False
+        self.exact = learner.dtype == torch.float32
+        """Whether the trainer, and every server so far, computes in fp32."""
+        self.transfer: Transfer
+        if config.inference.transfer == "nccl":
+            self.transfer = NcclTransfer(learner.model, vllm_join(learner.model.device))
+        else:
+            self.transfer = (AdapterTransfer if config.trainer.lora_rank else FileTransfer)(
+                learner.model, folder
+            )
+
+    def publish(self, version: int) -> dict[str, float]:
+        """Returns once a server holds the model as it is now. The others follow, here or in `tend`."""
+        self._label, began = self.transfer.label(version), time.monotonic()
+        self.tend()
+        waiting_since = time.monotonic()
+        while not (serving := self._samplers.serving()):
+            self._samplers.pause(waiting_since)
+            self.tend()
+        self._started = True
+        return {
+            "inference/servers": len(serving),
+            "inference/probe_gap": max(self._judges[sampler].gap for sampler in serving),
+            "time/publish": time.monotonic() - began,
+        }
+
+    def tend(self) -> None:
+        """Bring every server that answers up to date. The model must be as it was last published."""
+        label = self._label
+        due = [sampler for sampler in self._samplers.labels() if sampler.holds != label]
+        joining = [sampler for sampler in due if sampler.holds is None]
+        due = [sampler for sampler in due if sampler not in joining or self._admit(sampler)]
+        if not due:
+            return
+        probe = self._probe[: min(one.model.context or PROBE_TOKENS for one in due if one.model) - 1]
+        ours = self._learner.score(probe, 1, temperature=1.0)
+
+        def swap(sampler: Sampler) -> list[float]:
+            sampler.swap(lambda: self.transfer.load(sampler, label))
+            return sampler.score(probe, label)
+
+        with self.transfer.prepared(label, due):
+            scores = self._each(swap, due, "load the weights")
+        passed = [sampler for sampler, theirs in scores.items() if self._passes(sampler, theirs, ours)]
+        passed = [one for one in passed if one not in joining or self._samples_rightly(one, probe)]
+        for sampler in self._each(lambda one: one.set_label(label), passed, "take its label"):
+            sampler.holds, sampler.trouble = label, None
+            self._failures.pop(sampler, None)
+            if sampler in joining:
+                log.info("%s has passed its checks, and holds version %d", sampler.url, label.version)
+
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        """Colocated servers sleep inside this."""
+        sleepers = self._samplers.serving() if self._config.inference.colocate else []
+        asleep = self._each(lambda sampler: sampler.post("/sleep?level=1"), sleepers, "sleep")
+        try:
+            yield
+        finally:
+            if asleep:
+                torch.cuda.empty_cache()
+                self._each(lambda sampler: sampler.post("/wake_up"), list(asleep), "wake up")
+
+    def _admit(self, sampler: Sampler) -> bool:
+        try:
+            sampler.describe()
+            check_settings(sampler, self._config, self._learner.model, self._tokenizer)
+            if self._config.inference.colocate:
+                sampler.post("/wake_up")  # an earlier trainer may have died during its step
+        except FAILURES as error:
+            if isinstance(error, Refused) and error.status < 500:
+                advice = ". Set openai.api_key" if error.status == 401 else ""
+                raise DistaffError(f"{error}{advice}") from None
+            sampler.lose(error)
+            return False
+        self.exact &= sampler.setting("vllm_config.model_config.dtype") == "torch.float32"
+        return True
+
+    def _passes(self, sampler: Sampler, theirs: list[float], ours: list[float]) -> bool:
+        if fault := self._judges[sampler].fault(theirs, ours, self.exact):
+            self._fail(
+                sampler,
+                f"it holds other weights than the trainer after the swap: {fault}",
+                "It must be a fresh server of this model. If it is quantised, raise trainer.max_logprob_gap",
+            )
+        return not fault
+
+    def _samples_rightly(self, sampler: Sampler, probe: list[int]) -> bool:
+        try:
+            if not self._samplers.access.retokenize:
+                check_sampling(sampler, self._label, probe[: len(probe) // 4 + 1], self._learner)
+        except httpx.TransportError as error:
+            sampler.lose(error)
+            return False
+        return True
+
+    def _each(
+        self, action: Callable[[Sampler], T], samplers: Sequence[Sampler], what: str
+    ) -> dict[Sampler, T]:
+        """The results of those that manage it. The others leave service."""
+        results, refusals = {}, {}
+        for sampler, outcome in in_parallel(action, samplers):
+            try:
+                results[sampler] = outcome.result()
+            except httpx.TransportError as error:
+                sampler.lose(error)
+            except Refused as refusal:
+                refusals[sampler] = refusal
+        for sampler, answer in refusals.items():
+            advice = "Its log says more. With files, it must see the run directory at the trainer's path"
+            self._fail(sampler, f"it failed to {what} ({str(answer).partition(' answered: ')[2]})", advice)
+        return results
+
+    def _fail(self, sampler: Sampler, fault: str, advice: str) -> None:
+        """The run goes on if another server may serve, or if a restart is coming and has not been tried."""
+        sampler.bar(fault)
+        self._failures[sampler] += 1
+        message = (
+            f"{sampler.url} gets no work until it is restarted: at version {self._label.version} {fault}"
+        )
+        hopeless = self._failures[sampler] > 1 or not self._samplers.supervised
+        if not self._started or (hopeless and all(one.barred for one in self._samplers.all)):
+            raise DistaffError(f"{message}. {advice}")
+        log.warning("%s. %s", message, advice)

@@ -1,7 +1,7 @@
 """From scored groups to training rows, each with its advantage and its weight in the loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from envlib.config import Aggregation, Algorithm
 from envlib.episode import NO_LOSS, NO_VERSION
 from envlib.group import ScoredDataGroup
+from envlib.routes import Routes, unpack_routes
 from trainer.maths import advantages, token_weights
 
 
@@ -28,42 +29,60 @@ class Row:
     temperature: float
     advantage: float
     weight: float
+    keys: list[int]
+    """For each input, a number that is equal only where both token and replayed experts are."""
+    routes: Routes | None = None
+    """The experts to replay, from the first input on."""
 
 
 def training_rows(
-    groups: Sequence[ScoredDataGroup], algorithm: Algorithm, aggregation: Aggregation
+    groups: Sequence[ScoredDataGroup], algorithm: Algorithm, aggregation: Aggregation, replay: bool = False
 ) -> list[Row]:
     """Advantages are taken over episodes, and each row gets its episode's."""
     found = []
     numbers: dict[tuple[int, int], int] = {}
+    route_numbers: dict[bytes, int] = {}
     for index, group in enumerate(groups):
         rewards = group.rewards()
         advantage = dict(zip(rewards, advantages(list(rewards.values()), algorithm).tolist(), strict=True))
-        for row, episode in enumerate(group.row_episodes()):
-            trained = np.flatnonzero(np.array(group.masks[row]) != NO_LOSS)
-            number = numbers.setdefault((index, episode), len(numbers))
-            found.append((group, row, trained, advantage[episode], number))
-    lengths = torch.tensor([len(trained) for _, _, trained, _, _ in found])
-    weights = token_weights(lengths, torch.tensor([number for *_, number in found]), aggregation).tolist()
-    return [
-        _row(group, row, trained, advantage, weight)
-        for (group, row, trained, advantage, _), weight in zip(found, weights, strict=True)
-    ]
+        routes = unpack_routes(group.routes) if replay and group.routes else [None] * len(group.tokens)
+        for place, episode in enumerate(group.row_episodes()):
+            row = _with_routes(_row(group, place, advantage[episode]), routes[place], route_numbers)
+            found.append((row, numbers.setdefault((index, episode), len(numbers))))
+    lengths = torch.tensor([len(row.places) for row, _ in found])
+    weights = token_weights(lengths, torch.tensor([number for _, number in found]), aggregation).tolist()
+    return [replace(row, weight=weight) for (row, _), weight in zip(found, weights, strict=True)]
 
 
-def _row(
-    group: ScoredDataGroup, row: int, trained: NDArray[np.int64], advantage: float, weight: float
-) -> Row:
-    tokens = group.tokens[row]
+def row_to_score(tokens: list[int], start: int, temperature: float) -> Row:
+    """A row for the log-probabilities of `tokens[start:]`, with nothing to learn."""
+    mask = [NO_LOSS] * start + tokens[start:]
+    return _row(ScoredDataGroup(tokens=[tokens], masks=[mask], temperature=temperature), 0, advantage=0.0)
+
+
+def _row(group: ScoredDataGroup, row: int, advantage: float) -> Row:
+    tokens, trained = group.tokens[row], np.flatnonzero(np.array(group.masks[row]) != NO_LOSS)
     logprobs = group.inference_logprobs[row] if group.inference_logprobs else [np.nan] * len(tokens)
     versions = group.versions[row] if group.versions else [NO_VERSION] * len(tokens)
+    inputs = tokens[: trained[-1]]
     return Row(
-        inputs=tokens[: trained[-1]],
+        inputs=inputs,
         places=trained - 1,
         targets=np.array(tokens)[trained],
         sampler_logprobs=np.array(logprobs, dtype=np.float32)[trained],
         versions=np.array(versions)[trained],
         temperature=group.temperature,
         advantage=advantage,
-        weight=weight,
+        weight=0.0,
+        keys=inputs,
     )
+
+
+def _with_routes(row: Row, routes: Routes | None, numbers: dict[bytes, int]) -> Row:
+    if routes is None:
+        return row
+    routes = np.sort(routes[: len(row.inputs)])  # the order of a token's experts makes no difference
+    keys = list(row.inputs)
+    for place, experts in enumerate(routes):
+        keys[place] += numbers.setdefault(experts.tobytes(), len(numbers) + 1) << 32
+    return replace(row, routes=routes, keys=keys)

@@ -1,15 +1,18 @@
 """The log-probabilities of the trained tokens: by the prefix tree, or by padded rows."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from modellib.attention import enable_layouts
+from modellib.routing import FREE, Routers
 from trainer.attention import layout_for
 from trainer.rows import Row
 from trainer.tree import build_tree, tree_passes
@@ -21,10 +24,13 @@ HEAD_SLICE = {"cpu": 256, "cuda": 2048}
 
 
 class Scorer:
-    """Wraps a model with fp32 weights. `dtype` is the precision of its arithmetic."""
+    """`dtype` is the precision of the model's arithmetic, whatever that of its weights."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, prefix_tree: bool) -> None:
-        self.model, self._dtype = model, dtype
+    def __init__(
+        self, model: Any, dtype: torch.dtype, prefix_tree: bool, routers: Routers | None = None
+    ) -> None:
+        """With `routers`, the routes that rows have are replayed."""
+        self.model, self._dtype, self._routers = model, dtype, routers
         self.uses_tree = prefix_tree
         if prefix_tree and (reason := self._head_fault() or enable_layouts(model)):
             log.warning("training on padded rows, as this model cannot use the prefix tree: %s", reason)
@@ -49,9 +55,13 @@ class Scorer:
     def _by_rows(self, rows: list[Row]) -> Tensor:
         inputs = [torch.tensor(row.inputs, device=self.model.device) for row in rows]
         mask = pad_sequence([torch.ones_like(ids) for ids in inputs], batch_first=True)
-        logits = self.model(
-            pad_sequence(inputs, batch_first=True), attention_mask=mask, use_cache=False
-        ).logits
+        width = mask.shape[1]
+        with self._replaying(
+            rows, [np.arange(width) + width * row for row in range(len(rows))], mask.numel()
+        ):
+            logits = self.model(
+                pad_sequence(inputs, batch_first=True), attention_mask=mask, use_cache=False
+            ).logits
         owners = np.repeat(np.arange(len(rows)), [len(row.places) for row in rows])
         places = np.concatenate([row.places for row in rows])
         targets = self._tensor(np.concatenate([row.targets for row in rows]))
@@ -61,9 +71,10 @@ class Scorer:
     def _by_tree(self, rows: list[Row]) -> Tensor:
         tree = build_tree(rows)
         layout = layout_for(tree, self.model.device)
-        hidden = self.model.base_model(
-            layout.tokens[None], position_ids=layout.depths[None], use_cache=False, layout=layout
-        ).last_hidden_state[0]
+        with self._replaying(rows, tree.paths, len(layout.tokens)):
+            hidden = self.model.base_model(
+                layout.tokens[None], position_ids=layout.depths[None], use_cache=False, layout=layout
+            ).last_hidden_state[0]
         # A token is predicted from its parent, which need not be the node before it in the layout.
         wanted = [
             np.stack([path[row.places], row.targets, np.full(len(row.places), row.temperature)], axis=1)
@@ -76,6 +87,19 @@ class Scorer:
         # Each slice is computed again in the backward pass, so no tokens x vocabulary matrix is kept.
         values = [checkpoint(self._head_slice, *part, use_reentrant=False) for part in slices]
         return torch.cat(values)[self._tensor(inverse.reshape(-1))]
+
+    def _replaying(
+        self, rows: list[Row], paths: list[NDArray[np.int64]], count: int
+    ) -> AbstractContextManager[None]:
+        """`paths` says where each row's inputs lie among the `count` tokens of the pass."""
+        if self._routers is None:
+            return nullcontext()
+        shape = self._routers.shape
+        forced = np.full((count, shape.layers, shape.per_token), FREE, dtype=np.int32)
+        for row, path in zip(rows, paths, strict=True):
+            if row.routes is not None:
+                forced[path[: len(row.routes)]] = row.routes
+        return self._routers.forcing(self._tensor(forced))
 
     def _head_slice(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
         return _pick(self._head(hidden), targets, temperatures)

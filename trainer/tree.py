@@ -47,7 +47,7 @@ def build_tree(rows: list[Row]) -> Tree:
 
 def tree_passes(rows: list[Row], budget: int) -> list[list[Row]]:
     """Split rows into trees of at most `budget` nodes, cutting where the least is computed twice."""
-    rows = sorted(rows, key=lambda row: row.inputs)
+    rows = sorted(rows, key=lambda row: row.keys)
     shared = _shared_with_previous(rows)
     nodes = np.cumsum([0, *(len(row.inputs) - common for row, common in zip(rows, shared, strict=True))])
     repeated = np.array(shared)
@@ -66,4 +66,4 @@ def tree_passes(rows: list[Row], budget: int) -> list[list[Row]]:
 
 
 def _shared_with_previous(rows: list[Row]) -> list[int]:
-    return [0, *(shared_length(before.inputs, row.inputs) for before, row in itertools.pairwise(rows))]
+    return [0, *(shared_length(before.keys, row.keys) for before, row in itertools.pairwise(rows))]

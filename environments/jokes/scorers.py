@@ -52,10 +52,7 @@ class RemoteScorer:
         self.service = client.service
         self.service.name, self.service.patience = "the reward model's server", patience
         self._name, self.context = client.model.name, client.model.context
-        try:
-            self.tokenizer = load_tokenizer(tokenizer_name or client.model.source)
-        except DistaffError as error:
-            raise DistaffError(f"set env.reward_tokenizer to the reward model's tokenizer: {error}") from None
+        self.tokenizer = client.model.tokenizer(tokenizer_name, "env.reward_tokenizer")
 
     async def logprobs(self, texts: list[Text]) -> list[list[float]]:
         prompts = [context + continuation for context, continuation in texts]

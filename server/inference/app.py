@@ -1,22 +1,21 @@
-"""Puts the inference server together, with vLLM's control routes for swapping weights."""
+"""Puts the inference server together."""
 
-import asyncio
 import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
-from fastapi import APIRouter, Body, FastAPI
-from pydantic import BaseModel
+from fastapi import FastAPI
 
-from envlib.config import InferenceConfig, loopback_url
+from envlib.config import ServerConfig, loopback_url
 from envlib.errors import DistaffError
 from envlib.pretrained import load_tokenizer
 from modellib.loading import load_model, pick_device, pick_dtype, vocab_size
 from server.hosting import new_app, run_app
 from server.inference.completions import Completions
+from server.inference.control import control_routes
 from server.inference.engine import Engine
 
 log = logging.getLogger("distaff")
@@ -26,19 +25,11 @@ GPU_CACHE_SHARE = 0.2
 UNSTATED_CONTEXT = 8192
 
 
-class WeightsPath(BaseModel):
-    weights_path: Path
-
-
-class NewVersion(BaseModel):
-    new_version: str
-
-
-def serve_inference(name: str, config: InferenceConfig, listener: socket.socket) -> None:
+def serve_inference(name: str, config: ServerConfig, routes: bool, listener: socket.socket) -> None:
     # Each thread that has used torch keeps a team of OpenMP workers. With two teams alive, the workers
     # sleep between operations rather than spin, which slows decoding. So a passing thread does the loading.
     with ThreadPoolExecutor(1) as loader:
-        completions = loader.submit(load, name, config).result()
+        completions = loader.submit(load, name, config, routes).result()
     log.info("%s is served at %s/v1", name, loopback_url(listener.getsockname()[1]))
     try:
         run_app(build_app(completions), listener)
@@ -46,7 +37,8 @@ def serve_inference(name: str, config: InferenceConfig, listener: socket.socket)
         completions.engine.close()
 
 
-def load(name: str, config: InferenceConfig) -> Completions:
+def load(name: str, config: ServerConfig, routes: bool = False) -> Completions:
+    """`routes` adds the experts of a mixture-of-experts model to each reply."""
     device = pick_device(config.device)
     model, tokenizer = load_model(name, device, pick_dtype(config.dtype, device)), load_tokenizer(name)
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -61,7 +53,7 @@ def load(name: str, config: InferenceConfig) -> Completions:
         cache_bytes = torch.cuda.get_device_properties(device).total_memory * GPU_CACHE_SHARE
     folder = Path(name).expanduser()
     return Completions(
-        engine=Engine(model, config.max_sequences, cache_bytes),
+        engine=Engine(model, config.max_sequences, cache_bytes, routes),
         tokenizer=tokenizer,
         name=name,
         source=str(folder.resolve()) if folder.is_dir() else name,
@@ -76,7 +68,7 @@ def build_app(completions: Completions) -> FastAPI:
     app.get("/v1/models")(completions.models)
     app.post("/v1/completions")(completions.text)
     app.post("/v1/chat/completions")(completions.chat)
-    app.include_router(_control_routes(completions.engine))
+    app.include_router(control_routes(completions))
     return app
 
 
@@ -85,44 +77,3 @@ def _end_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     listed = model.generation_config.eos_token_id
     ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)
-
-
-def _control_routes(engine: Engine) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.post("/pause")
-    async def pause(mode: Literal["abort", "wait", "keep"] = "abort") -> dict[str, str]:
-        await asyncio.wrap_future(engine.pause(mode))
-        return {"status": "paused"}
-
-    @routes.post("/resume")
-    async def resume() -> dict[str, str]:
-        await asyncio.wrap_future(engine.resume())
-        return {"status": "resumed"}
-
-    @routes.get("/is_paused")
-    async def is_paused() -> dict[str, bool]:
-        return {"is_paused": engine.paused}
-
-    @routes.post("/collective_rpc")
-    async def reload_weights(
-        method: Annotated[Literal["reload_weights"], Body()], kwargs: WeightsPath
-    ) -> dict[str, list[None]]:
-        await asyncio.wrap_future(engine.load(kwargs.weights_path))
-        return {"results": [None]}
-
-    @routes.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> dict[str, bool]:
-        await asyncio.wrap_future(engine.reset_cache())
-        return {"success": True}
-
-    @routes.post("/update_weight_version")
-    async def update_weight_version(body: NewVersion) -> dict[str, bool]:
-        engine.version = body.new_version
-        return {"success": True}
-
-    @routes.get("/weight_info")
-    async def weight_info() -> dict[str, str]:
-        return {"weight_version": engine.version}
-
-    return routes

@@ -4,9 +4,11 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from envlib.routes import Routes
 from modellib.prefix import shared_length
 from server.inference.sequence import Sequence
 
@@ -23,6 +25,7 @@ class Kept:
     ids: list[int]
     layers: dict[int, Pair]
     """Keys and values, each [key heads, tokens, width]."""
+    routes: Routes | None
 
 
 @dataclass(eq=False)
@@ -74,6 +77,25 @@ class KVCache:
                 for block in pair:
                     block[index, :, : last.filled] = block[len(self.rows), :, : last.filled]
 
+    def keep_routes(self, computed: Routes) -> None:
+        """Share out the routes of a pass. Tokens that were copied have those of their source."""
+        start = 0
+        for row in self.rows:
+            sequence, end = row.sequence, start + len(row.sequence.ids) - row.filled
+            if sequence.routes is None:
+                sequence.routes = np.zeros((sequence.max_length, *computed.shape[1:]), computed.dtype)
+            if row.source is not None:
+                source = row.source if isinstance(row.source, Kept) else self.rows[row.source].sequence
+                assert source.routes is not None
+                sequence.routes[: row.filled] = source.routes[: row.filled]
+            sequence.routes[row.filled : len(sequence.ids)] = computed[start:end]
+            start = end
+
+    def advance(self) -> None:
+        """A pass has computed every row to its end."""
+        for row in self.rows:
+            row.filled, row.source, row.new = len(row.sequence.ids), None, False
+
     def clear(self) -> None:
         self.rows, self._layers, self._shape = [], {}, (0, 0)
         self._kept.clear()
@@ -115,7 +137,8 @@ class KVCache:
             layer: (keys[index, :, : row.filled].clone(), values[index, :, : row.filled].clone())
             for layer, (keys, values) in self._layers.items()
         }
-        self._kept.append(Kept(row.sequence.ids[: row.filled], layers))
+        routes = None if row.sequence.routes is None else row.sequence.routes[: row.filled].copy()
+        self._kept.append(Kept(row.sequence.ids[: row.filled], layers, routes))
         while len(self._kept) > MAX_KEPT or sum(len(kept.ids) for kept in self._kept) > room:
             self._kept.popleft()
 

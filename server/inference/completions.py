@@ -14,6 +14,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from envlib.errors import DistaffError, first_line
 from envlib.pretrained import encode, render_chat
 from server.hosting import HttpError
+from server.inference.adapters import Adapter
 from server.inference.engine import Engine
 from server.inference.replies import Replies
 from server.inference.requests import MAX_CHOICES, ChatRequest, CompletionRequest, SamplingRequest
@@ -31,14 +32,17 @@ class Completions:
     end_ids: frozenset[int]
 
     async def models(self) -> dict[str, Any]:
-        card = {"id": self.name, "object": "model", "created": 0, "owned_by": "distaff"}
-        return {"object": "list", "data": [card | {"root": self.source, "max_model_len": self.context}]}
+        cards = [{"id": self.name, "root": self.source, "max_model_len": self.context}]
+        for name, adapter in self.engine.adapters.named.items():
+            cards.append({"id": name, "root": adapter.path, "parent": self.name})
+        common = {"object": "model", "created": 0, "owned_by": "distaff"}
+        return {"object": "list", "data": [card | common for card in cards]}
 
     async def text(self, body: CompletionRequest, http: Request) -> Response:
         given: Any = body.prompt
         several = isinstance(given, list) and given and not isinstance(given[0], int)
         prompts = [
-            self._encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
+            self.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in (given if several else [given])
         ]
         return await (self._echo if body.echo else self._answer)(body, prompts, body.max_tokens, http)
@@ -55,15 +59,19 @@ class Completions:
             raise HttpError(400, f"the chat could not be rendered: {first_line(error)}", "messages") from None
         return await self._answer(body, [prompt], body.max_completion_tokens or body.max_tokens, http)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
+    def encode(self, text: str, special: bool) -> list[int]:
         try:
             return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         except (TypeError, ValueError):
             raise HttpError(400, "the prompt is not valid Unicode", "prompt") from None
 
-    def _check(self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None) -> None:
-        if body.model not in (None, self.name):
+    def _adapter(self, body: SamplingRequest) -> Adapter | None:
+        adapter = self.engine.adapters.named.get(body.model or "")
+        if adapter is None and body.model not in (None, self.name):
             raise HttpError(404, f"the model {body.model!a} does not exist. This is '{self.name}'", "model")
+        return adapter
+
+    def _check(self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None) -> None:
         if len(prompts) * body.n > MAX_CHOICES:
             raise HttpError(400, f"a request may ask for {MAX_CHOICES} choices at most", "n")
         for prompt in prompts:
@@ -84,9 +92,10 @@ class Completions:
     async def _answer(
         self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request
     ) -> Response:
+        adapter = self._adapter(body)
         self._check(body, prompts, max_tokens)
-        replies = Replies(body, prompts, self.name, self.tokenizer)
-        pieces = self._generate(body, prompts, max_tokens, http)
+        replies = Replies(body, prompts, body.model or self.name, self.tokenizer)
+        pieces = self._generate(body, adapter, prompts, max_tokens, http)
         if body.stream:
             events = _events(pieces, replies, bool(body.stream_options.get("include_usage")))
             return StreamingResponse(events, media_type="text/event-stream")
@@ -97,17 +106,20 @@ class Completions:
         self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request
     ) -> Response:
         """Each choice begins with its prompt, and with its log-probabilities if any are asked for."""
+        adapter = self._adapter(body)
         self._check(body, prompts, max_tokens)
-        replies = Replies(body, prompts, self.name, self.tokenizer)
+        replies = Replies(body, prompts, body.model or self.name, self.tokenizer)
         pieces = [Piece(index, 0, [], "", "length", None, 0) for index in range(len(prompts))]
         if max_tokens != 0:
-            async for piece in self._generate(body, prompts, max_tokens, http):
+            async for piece in self._generate(body, adapter, prompts, max_tokens, http):
                 pieces[piece.index] = piece
         reply, wanted = replies.body(pieces) | replies.usage(pieces), body.alternatives()
         for prompt, choice in zip(prompts, reply["choices"], strict=True):
             try:
                 scored = (
-                    [] if wanted is None else await asyncio.wrap_future(self.engine.score(prompt, wanted))
+                    []
+                    if wanted is None
+                    else await asyncio.wrap_future(self.engine.score(prompt, wanted, adapter))
                 )
             except (FloatingPointError, RuntimeError) as error:
                 raise HttpError(500, f"scoring failed: {first_line(error)}") from None
@@ -115,7 +127,12 @@ class Completions:
         return JSONResponse(reply)
 
     async def _generate(
-        self, body: SamplingRequest, prompts: list[list[int]], max_tokens: int | None, http: Request
+        self,
+        body: SamplingRequest,
+        adapter: Adapter | None,
+        prompts: list[list[int]],
+        max_tokens: int | None,
+        http: Request,
     ) -> AsyncIterator[Piece]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
 
@@ -125,7 +142,7 @@ class Completions:
 
         sequences: list[Sequence] = []
         for prompt in prompts:
-            sampling = body.sampling(max_tokens or self.context - len(prompt), self.end_ids)
+            sampling = body.sampling(max_tokens or self.context - len(prompt), self.end_ids, adapter)
             for choice in range(body.n):
                 seed = None if body.seed is None else body.seed + choice
                 sequences.append(
@@ -141,6 +158,8 @@ class Completions:
                     if await http.is_disconnected():
                         return
                     continue
+                if isinstance(piece, HttpError):
+                    raise piece
                 if isinstance(piece, Exception):
                     raise HttpError(500, f"sampling failed: {first_line(piece)}")
                 unfinished -= piece.finish_reason is not None

@@ -6,19 +6,24 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from envlib.labels import UNSET
 from modellib.attention import enable_layouts
 from modellib.heap import release_free_memory
+from modellib.routing import Routers
+from server.hosting import HttpError
+from server.inference.adapters import Adapter, Adapters
 from server.inference.cache import KVCache
 from server.inference.forward import cached_logits, plain_logits
 from server.inference.prompt_scores import score_prompt
 from server.inference.sampling import sample
 from server.inference.sequence import Sampling, Sequence, Token
-from server.inference.weights import load_weights
+from server.inference.weights import Weights
 
 log = logging.getLogger("distaff")
 
@@ -31,11 +36,14 @@ PREFILL_TOKENS = 2048
 
 
 class Engine:
-    def __init__(self, model: Any, max_sequences: int, cache_bytes: float) -> None:
-        self.version = "default"
-        self.paused = False
+    def __init__(self, model: Any, max_sequences: int, cache_bytes: float, routes: bool = False) -> None:
+        self.version, self.dtype = UNSET, model.dtype
+        self.paused = self.asleep = False
+        self.adapters = Adapters(model)
         self.computed_tokens = 0
         self._model, self._max_sequences = model, max_sequences
+        self._weights, self._device = Weights(model), model.device
+        self._routers = Routers(model) if routes else None
         self._cache = KVCache(cache_bytes)
         self._waiting: deque[Sequence] = deque()
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
@@ -51,10 +59,18 @@ class Engine:
         """Each is answered through its `deliver`. Setting its `done` cancels it."""
         self._order(lambda: self._waiting.extend(sequences))
 
-    def score(self, prompt: list[int], alternatives: int) -> Future[list[Token]]:
+    def score(self, prompt: list[int], alternatives: int, adapter: Adapter | None) -> Future[list[Token]]:
         """Runs between two passes, paused or not, and leaves the cache alone."""
-        packed = self._logits is cached_logits
-        return self._order(lambda: score_prompt(self._model, prompt, alternatives, packed))
+
+        def score() -> list[Token]:
+            running = self.adapters.active
+            try:
+                self.adapters.activate(adapter)
+                return score_prompt(self._model, prompt, alternatives, self._logits is cached_logits)
+            finally:
+                self.adapters.activate(running)
+
+        return self._order(score)
 
     def pause(self, mode: str) -> Future[None]:
         """`abort` ends every request with its tokens so far, `wait` finishes the running ones first,
@@ -65,24 +81,47 @@ class Engine:
             while mode == "wait" and self._cache.rows:
                 self._step()
             if mode == "abort":
-                self._forget()
-                while self._waiting:
-                    self._waiting.popleft().cut("abort")
+                self._abort()
 
         return self._order(pause)
 
     def resume(self) -> Future[None]:
         return self._order(lambda: setattr(self, "paused", False))
 
+    def sleep(self) -> Future[None]:
+        """End every request, and give up the device's memory until `wake`."""
+
+        def sleep() -> None:
+            self.asleep = True
+            self._abort()
+            self._move(torch.device("cpu"))
+
+        return self._order(sleep)
+
+    def wake(self) -> Future[None]:
+        def wake() -> None:
+            self._move(self._device)
+            self.asleep = self.paused = False
+
+        return self._order(wake)
+
     def reset_cache(self) -> Future[None]:
         return self._order(self._forget)
 
     def load(self, folder: Path) -> Future[None]:
         def load() -> None:
-            load_weights(self._model, folder)
+            self._weights.load(folder)
             self._forget()
 
         return self._order(load)
+
+    def load_adapter(self, name: str, folder: Path) -> Future[None]:
+        return self._order(lambda: self.adapters.load(name, folder))
+
+    def unload_adapter(self, name: str) -> Future[None]:
+        return self._order(
+            lambda: self.adapters.unload(name, {one.sampling.adapter for one in self._waiting})
+        )
 
     def close(self) -> None:
         self._orders.put(None)
@@ -94,10 +133,15 @@ class Engine:
         self._orders.put((action, done))
         return done
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _run(self) -> None:
         while True:
-            while not self._orders.empty() or self.paused or not (self._waiting or self._cache.rows):
+            while (
+                not self._orders.empty()
+                or self.paused
+                or self.asleep
+                or not (self._waiting or self._cache.rows)
+            ):
                 if (order := self._next_order()) is None:
                     return
                 action, done = order
@@ -120,6 +164,14 @@ class Engine:
         while self._waiting and len(self._cache.rows) < self._max_sequences and new_tokens < PREFILL_TOKENS:
             if self._waiting[0].done:
                 self._waiting.popleft()
+            elif (adapter := self._waiting[0].sampling.adapter) != self.adapters.active:
+                if self._cache.rows:
+                    return  # a pass has one adapter, so the running sequences finish first
+                self._cache.clear()
+                try:
+                    self.adapters.activate(adapter)
+                except HttpError as error:
+                    self._waiting.popleft().deliver(error)
             elif self._cache.fits(self._waiting[0]):
                 row = self._cache.add(self._waiting.popleft())
                 row.sequence.cached_tokens = row.filled if self._logits is cached_logits else 0
@@ -127,12 +179,13 @@ class Engine:
             else:
                 return
 
+    @torch.inference_mode()
     def _step(self) -> None:
         if not (sequences := [row.sequence for row in self._cache.rows]):
             return
         self.computed_tokens += sum(len(row.sequence.ids) - row.filled for row in self._cache.rows)
         try:
-            logits = self._logits(self._model, self._cache)
+            logits = self._pass()
             draws = [sequence.random.random() for sequence in sequences]
             tokens = sample(logits, [sequence.sampling for sequence in sequences], draws, self.version)
             for sequence, token in zip(sequences, tokens, strict=True):
@@ -147,11 +200,30 @@ class Engine:
                 if not sequence.done:
                     sequence.deliver(error)
 
+    def _pass(self) -> torch.Tensor:
+        with self._routers.recording() if self._routers else nullcontext():
+            logits = self._logits(self._model, self._cache)
+            if self._routers:
+                self._cache.keep_routes(self._routers.recorded())
+        self._cache.advance()
+        return logits
+
+    def _abort(self) -> None:
+        self._forget()
+        while self._waiting:
+            self._waiting.popleft().cut("abort")
+
+    def _move(self, device: torch.device) -> None:
+        self._model.to(device)
+        torch.cuda.empty_cache()
+        release_free_memory()
+
     def _forget(self) -> None:
         """Drop all keys and values. Running sequences are computed again from their tokens."""
         self._waiting.extendleft(reversed([row.sequence for row in self._cache.rows]))
         self._cache.clear()
 
+    @torch.inference_mode()
     def _measure_cache(self) -> None:
         """The cache learns a token's size from its first pass, and needs that to keep to its budget."""
         self._cache.add(Sequence(0, [0], Sampling(max_tokens=1), 0, None, lambda _: None))

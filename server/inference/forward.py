@@ -20,20 +20,19 @@ def cached_logits(model: Any, cache: KVCache) -> Tensor:
         ids += row.sequence.ids[row.filled :]
         positions += range(row.filled, len(row.sequence.ids))
         last.append(len(ids) - 1)
-    logits = model(
+    return model(
         torch.tensor([ids], device=model.device),
         position_ids=torch.tensor([positions], device=model.device),
         logits_to_keep=torch.tensor(last, device=model.device),
         use_cache=False,
         layout=_CacheLayout(cache, model.device),
     ).logits[0]
-    for row in cache.rows:
-        row.filled, row.source, row.new = len(row.sequence.ids), None, False
-    return logits
 
 
 def plain_logits(model: Any, cache: KVCache) -> Tensor:
     """The same for any architecture, by computing each sequence afresh."""
+    for row in cache.rows:
+        row.filled, row.source = 0, None
     inputs = [torch.tensor([row.sequence.ids], device=model.device) for row in cache.rows]
     return torch.stack([model(ids, use_cache=False, logits_to_keep=1).logits[0, -1] for ids in inputs])
 

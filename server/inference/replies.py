@@ -1,10 +1,11 @@
-"""Replies in OpenAI's shapes, with vLLM's fields for token ids and weight versions."""
+"""Replies in OpenAI's shapes, with vLLM's fields for token ids, weight versions and routes."""
 
 import itertools
 import time
 import uuid
 from typing import Any
 
+from envlib.routes import encode_routes
 from server.inference.requests import ChatRequest, SamplingRequest
 from server.inference.sequence import Piece, Token
 
@@ -76,6 +77,8 @@ class Replies:
             choice["logprobs"] = self._chat_logprobs(piece) if self._chat else self._text_logprobs(piece)
         if request.return_weight_versions:
             choice["weight_versions"] = _spans(piece.tokens, piece.start)
+        if piece.routes is not None:
+            choice["routed_experts"] = encode_routes(piece.routes[request.routed_experts_prompt_start :])
         return choice
 
     def _text_logprobs(self, piece: Piece) -> Json:

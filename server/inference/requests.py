@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from server.inference.adapters import Adapter
 from server.inference.sequence import Sampling
 
 MAX_CHOICES = 1024
@@ -43,6 +44,7 @@ class SamplingRequest(BaseModel):
     stream_options: dict[str, Any] = {}
     return_token_ids: bool = False
     return_weight_versions: bool = False
+    routed_experts_prompt_start: int = Field(0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -65,7 +67,7 @@ class SamplingRequest(BaseModel):
         """How many other tokens to list beside each sampled one. `None` asks for no log-probabilities."""
         raise NotImplementedError
 
-    def sampling(self, max_tokens: int, end_ids: frozenset[int]) -> Sampling:
+    def sampling(self, max_tokens: int, end_ids: frozenset[int], adapter: Adapter | None) -> Sampling:
         return Sampling(
             max_tokens=max_tokens,
             temperature=self.temperature,
@@ -75,6 +77,7 @@ class SamplingRequest(BaseModel):
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
             stop_ids=frozenset(self.stop_token_ids),
             end_ids=frozenset() if self.ignore_eos else end_ids,
+            adapter=adapter,
         )
 
 

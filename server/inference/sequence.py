@@ -7,6 +7,9 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from envlib.routes import Routes
+from server.inference.adapters import Adapter
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -19,6 +22,7 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
     end_ids: frozenset[int] = frozenset()
     """The model's own end tokens."""
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Piece:
     finish_reason: str | None
     stop_reason: str | int | None
     cached_tokens: int
+    routes: Routes | None = None
 
 
 class Sequence:
@@ -60,6 +65,8 @@ class Sequence:
         self.sampling, self.deliver = sampling, deliver
         self.random = random.Random(seed)  # its own, so that a seed gives one reply whatever else is running
         self.cached_tokens = 0
+        self.routes: Routes | None = None
+        """Room for `max_length` tokens, filled as they are computed."""
         self.done = False
         self._index, self._tokenizer, self._stream = index, tokenizer, stream
         self._reply: list[Token] = []
@@ -112,6 +119,7 @@ class Sequence:
     def _send(self, text_end: int, reason: str | None, stop_reason: str | int | None) -> None:
         start, text = self._sent_tokens, self._text[self._sent_text : text_end]
         self._sent_tokens, self._sent_text = len(self._reply), text_end
-        self.deliver(
-            Piece(self._index, start, self._reply[start:], text, reason, stop_reason, self.cached_tokens)
-        )
+        tokens, routes = self._reply[start:], None
+        if self.routes is not None and tokens and not self._stream:
+            routes = self.routes[: len(self.ids) - 1]
+        self.deliver(Piece(self._index, start, tokens, text, reason, stop_reason, self.cached_tokens, routes))

@@ -1,38 +1,78 @@
 """Loading new weights into the running model."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
+from envlib.errors import first_line
 from server.hosting import HttpError
 
+Stored = dict[str, tuple[list[int], Callable[[], Tensor]]]
+"""By name: a tensor's shape, and how to read it."""
 
-@torch.no_grad()
-def load_weights(model: Any, folder: Path) -> None:
-    """Copy every parameter in place, so tied ones stay tied. A folder that does not fit changes nothing."""
-    parameters = dict(model.named_parameters())
-    with ExitStack() as stack:
-        try:
-            files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("*.safetensors")]
-        except (SafetensorError, OSError) as error:
-            raise HttpError(400, f"the weights in {folder} did not open: {error}") from None
-        if not files:
-            raise HttpError(400, f"the server sees no .safetensors files in {folder}")
-        found = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        problems = [f"{name} is unknown" for name in sorted(found.keys() - model.state_dict().keys())]
-        for name, parameter in parameters.items():
+
+class Weights:
+    """The model's own parameters, under the names that they had before any adapter wrapped their layers."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._parameters, self._names = dict(model.named_parameters()), set(model.state_dict())
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        """Copy every parameter in place, so tied ones stay tied. A folder that misfits changes nothing."""
+        with ExitStack() as stack:
+            try:
+                files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("*.safetensors")]
+            except (SafetensorError, OSError) as error:
+                raise HttpError(400, f"the weights in {folder} did not open: {error}") from None
+            if not files:
+                raise HttpError(400, f"the server sees no .safetensors files in {folder}")
+            found: Stored = {
+                name: (file.get_slice(name).get_shape(), partial(file.get_tensor, name))
+                for file in files
+                for name in file.keys()  # noqa: SIM118
+            }
+            problems = self._problems(found)
+            if problems and found.keys() - self._names and self._parameters.keys() - found.keys():
+                found, problems = self._converted(found)
+            if problems:
+                raise HttpError(
+                    400,
+                    f"the weights in {folder} are not those of the served model: {problems[0]} "
+                    f"({len(problems)} faults in all). Serve the model that is being trained",
+                )
+            for name, parameter in self._parameters.items():
+                parameter.copy_(found[name][1]())
+
+    def _problems(self, found: Stored) -> list[str]:
+        problems = [f"{name} is unknown" for name in sorted(found.keys() - self._names)]
+        for name, parameter in self._parameters.items():
             if name not in found:
                 problems.append(f"{name} is missing")
-            elif (shape := found[name].get_slice(name).get_shape()) != list(parameter.shape):
-                problems.append(f"{name} has the shape {shape}, not {list(parameter.shape)}")
-        if problems:
-            raise HttpError(
-                400,
-                f"the weights in {folder} are not those of the served model: {problems[0]} "
-                f"({len(problems)} faults in all). Serve the model that is being trained",
+            elif found[name][0] != list(parameter.shape):
+                problems.append(f"{name} has the shape {found[name][0]}, not {list(parameter.shape)}")
+        return problems
+
+    def _converted(self, found: Stored) -> tuple[Stored, list[str]]:
+        """A checkpoint may name and split tensors otherwise, as it does experts. transformers knows how."""
+        try:
+            twin, report = type(self._model).from_pretrained(
+                None,
+                config=self._model.config,
+                state_dict={name: read() for name, (_, read) in found.items()},
+                dtype=self._model.dtype,
+                output_loading_info=True,
             )
-        for name, parameter in parameters.items():
-            parameter.copy_(found[name].get_tensor(name))
+        except Exception as error:  # any misfit, in many types
+            return {}, [first_line(error)]
+        problems = [f"{name} is unknown" for name in sorted(report["unexpected_keys"])]
+        problems += [f"{name} is missing" for name in sorted(report["missing_keys"])]
+        converted: Stored = {name: (list(one.shape), one.detach) for name, one in twin.state_dict().items()}
+        return converted, problems or self._problems(converted)

@@ -246,8 +246,8 @@ async def test_a_server_that_cannot_be_trained_from_ends_the_command(tiny_folder
         scripted(tiny_folder, [{"token_ids": None}])[0] as url,
         pytest.raises(Unreachable, match="no token ids"),
     ):
-        await (await driver_of(url, one_call)).group(0)
-    with pytest.raises(Unreachable, match="does not hold the trainer's weights"):
+        await (await driver_of(url, one_call)).group(0, version=0)
+    with pytest.raises(Unreachable, match=r"labelled 'default', so it does not hold the trainer's weights"):
         await (await driver_of(inference_url, one_call)).group(0, version=3)
     with pytest.raises(DistaffError, match="distaff infer"):
         await driver_of(f"http://127.0.0.1:{free_port()}", one_call)

@@ -1,0 +1,92 @@
+"""One request in vLLM's dialect, where token ids go in and come out, and the reading of its reply."""
+
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx
+
+from envlib.errors import DistaffError
+from envlib.labels import Label
+from envlib.partial import CUT, Piece
+from envlib.routes import decode_routes
+from envlib.transport import FAILURES, Service
+
+FIXED_FIELDS = {
+    # Left out, these would come from the model's own defaults, which the trainer cannot see.
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "logprobs": 0,
+    "return_token_ids": True,
+    "return_weight_versions": True,
+}
+
+
+class NoTokenIds(DistaffError):
+    """The server answers in text alone."""
+
+
+async def ask_for_piece(
+    service: Service, request: dict[str, Any], label: Label | None
+) -> tuple[Piece, Exception | None]:
+    """The tokens that came, and the failure that ended them, if one did. With no tokens it raises."""
+    piece, failure, ended = Piece(), None, False
+    try:
+        async with service.stream("/completions", request | FIXED_FIELDS) as reply:
+            async for body in _bodies(reply):
+                if error := body.get("error"):
+                    raise service.refusal(
+                        str(error.get("message") if isinstance(error, dict) else error), 500
+                    )
+                for choice in body["choices"]:
+                    _read(service, choice, piece, label)
+                    ended = bool(choice.get("finish_reason"))
+        if not ended:
+            raise httpx.RemoteProtocolError("the reply broke off")
+    except FAILURES as error:
+        if not piece.token_ids:
+            raise
+        failure = error
+    if piece.finish_reason not in ("stop", "length", CUT):
+        raise DistaffError(f"the server cut a reply short, with the reason '{piece.finish_reason}'")
+    if piece.finish_reason == CUT and not piece.token_ids:
+        raise service.refusal("it cut the request before its first token", 503)
+    return piece, failure
+
+
+async def _bodies(reply: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    if not reply.headers.get("content-type", "").startswith("text/event-stream"):
+        yield json.loads(await reply.aread())
+        return
+    # Split as bytes: httpx's lines also end at U+2028, which JSON may hold, and include a torn last one.
+    unread = b""
+    async for data in reply.aiter_bytes():
+        *lines, unread = (unread + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                yield json.loads(line[5:])
+
+
+def _read(service: Service, choice: dict[str, Any], piece: Piece, label: Label | None) -> None:
+    """Add a whole choice to the piece, or one chunk of a stream."""
+    ids, logprobs = choice.get("token_ids"), (choice.get("logprobs") or {}).get("token_logprobs")
+    bare = not (ids or choice.get("text")) and (piece.token_ids or choice.get("finish_reason") in (CUT, None))
+    if not bare:
+        if ids is None or logprobs is None:
+            raise NoTokenIds(f"{service.url} returns no token ids and log-probabilities")
+        versions = piece.versions + [label.version if label else 0] * len(ids)
+        for span in choice.get("weight_versions") or []:
+            if stated := Label.parse(span["version"]):
+                versions[span["start"] : span["end"]] = [stated.version] * (span["end"] - span["start"])
+            elif label:
+                raise service.refusal("it sampled while it did not hold the trainer's weights", 503)
+        piece.text += choice["text"]
+        piece.token_ids += ids
+        piece.logprobs += logprobs
+        piece.versions = versions
+        if (routes := choice.get("routed_experts")) is not None:
+            piece.routes = decode_routes(routes)
+    if choice.get("finish_reason"):
+        piece.finish_reason, piece.stop_reason = choice["finish_reason"], choice.get("stop_reason")

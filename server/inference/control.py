@@ -1,0 +1,108 @@
+"""vLLM's control routes: pausing, sleeping, swapping weights and adapters, and describing the server."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Body
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel, Field
+
+from server.hosting import HttpError
+from server.inference.completions import Completions
+
+
+class WeightsPath(BaseModel):
+    weights_path: Path
+
+
+class NewVersion(BaseModel):
+    new_version: str
+
+
+class AdapterName(BaseModel):
+    lora_name: str = Field(min_length=1)
+
+
+class NewAdapter(AdapterName):
+    lora_path: Path
+
+
+class Text(BaseModel):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+def control_routes(completions: Completions) -> APIRouter:
+    routes, engine = APIRouter(), completions.engine
+
+    @routes.post("/pause")
+    async def pause(mode: Literal["abort", "wait", "keep"] = "abort") -> dict[str, str]:
+        await asyncio.wrap_future(engine.pause(mode))
+        return {"status": "paused"}
+
+    @routes.post("/resume")
+    async def resume() -> dict[str, str]:
+        await asyncio.wrap_future(engine.resume())
+        return {"status": "resumed"}
+
+    @routes.get("/is_paused")
+    async def is_paused() -> dict[str, bool]:
+        return {"is_paused": engine.paused}
+
+    @routes.post("/sleep")
+    async def sleep() -> None:
+        await asyncio.wrap_future(engine.sleep())
+
+    @routes.post("/wake_up")
+    async def wake_up() -> None:
+        await asyncio.wrap_future(engine.wake())
+
+    @routes.get("/is_sleeping")
+    async def is_sleeping() -> dict[str, bool]:
+        return {"is_sleeping": engine.asleep}
+
+    @routes.post("/collective_rpc")
+    async def reload_weights(
+        method: Annotated[Literal["reload_weights"], Body()], kwargs: WeightsPath
+    ) -> dict[str, list[None]]:
+        await asyncio.wrap_future(engine.load(kwargs.weights_path))
+        return {"results": [None]}
+
+    @routes.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
+    async def load_adapter(body: NewAdapter) -> str:
+        if body.lora_name == completions.name:
+            raise HttpError(400, "an adapter cannot have the model's own name", "lora_name")
+        await asyncio.wrap_future(engine.load_adapter(body.lora_name, body.lora_path))
+        return "loaded"
+
+    @routes.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
+    async def unload_adapter(body: AdapterName) -> str:
+        await asyncio.wrap_future(engine.unload_adapter(body.lora_name))
+        return "unloaded"
+
+    @routes.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> dict[str, bool]:
+        await asyncio.wrap_future(engine.reset_cache())
+        return {"success": True}
+
+    @routes.post("/update_weight_version")
+    async def update_weight_version(body: NewVersion) -> dict[str, bool]:
+        engine.version = body.new_version
+        return {"success": True}
+
+    @routes.get("/weight_info")
+    async def weight_info() -> dict[str, str]:
+        return {"weight_version": engine.version}
+
+    @routes.get("/server_info")
+    async def server_info() -> dict[str, Any]:
+        model = {"dtype": str(engine.dtype), "logprobs_mode": "processed_logprobs"}
+        return {"vllm_config": {"model_config": model}}
+
+    @routes.post("/tokenize")
+    async def tokenize(body: Text) -> dict[str, Any]:
+        tokens = completions.encode(body.prompt, body.add_special_tokens)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": completions.context}
+
+    return routes

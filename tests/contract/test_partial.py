@@ -1,0 +1,107 @@
+"""With unchanged weights, a greedy reply that is cut anywhere equals one that is not."""
+
+import asyncio
+import random
+
+import numpy as np
+import pytest
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from tests.servers import client_for, proxy, publishing
+from tests.support import tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
+
+
+def greedy(client, prompt, max_tokens, stop=()):
+    return client.generate(prompt, max_tokens=max_tokens, temperature=0, seed=0, stop=stop, version=0)
+
+
+def assert_same(cut, uncut):
+    assert (cut.token_ids, cut.finish_reason) == (uncut.token_ids, uncut.finish_reason)
+    assert cut.text.replace("\ufffd", "") == uncut.text.replace(
+        "\ufffd", ""
+    )  # servers differ on broken bytes
+    assert cut.logprobs == pytest.approx(uncut.logprobs, abs=1e-4)
+    assert (cut.routes is None and uncut.routes is None) or np.array_equal(cut.routes, uncut.routes)
+
+
+def straddling_stop(reply):
+    """Text that first appears across two of the reply's tokens, and how many tokens come before that seam."""
+    texts = [TOKENIZER.decode([token]) for token in reply.token_ids]
+    for seam in range(3, len(texts)):
+        stop = texts[seam - 1][-1] + texts[seam][0]
+        if stop.isascii() and stop not in "".join(texts[:seam]):
+            return stop, seam
+    return None, None
+
+
+def cutter(rng, lengths, seen):
+    """Cuts each request after the next of `lengths` tokens, in one of the ways that a real one can be cut."""
+
+    async def cut(path, body, forward):
+        if path != "/v1/completions":
+            return None
+        count = next(lengths)
+        if count == 0:
+            seen.add(way := rng.choice(["empty", "503"]))
+            empty = {"text": "", "token_ids": [], "logprobs": None, "finish_reason": "abort"}
+            return {"choices": [empty]} if way == "empty" else JSONResponse({}, 503)
+        if count >= body["max_tokens"]:
+            return None
+        reply = await forward(body | {"max_tokens": count})
+        if not body["stream"] or rng.random() < 0.5:
+            seen.add("abort")
+            return type(reply)(
+                200,
+                headers={"content-type": reply.headers["content-type"]},
+                text=reply.text.replace('"length"', '"abort"'),
+            )
+        seen.add("death")
+
+        async def dying():
+            yield reply.text.replace('"length"', "null").removesuffix("data: [DONE]\n\n") + 'data: {"choi'
+            raise ConnectionError
+
+        return StreamingResponse(dying(), media_type="text/event-stream")
+
+    return cut
+
+
+@pytest.mark.parametrize("server", ["dense", "granite"])
+async def test_cuts_at_random_points_change_nothing(backend, server, request):
+    served, rng, seen, plan = request.getfixturevalue(server), random.Random(0), set(), []
+    lengths = iter(lambda: plan.pop(0) if plan else rng.choice([0, 1, 2, 5, 11, 23]), None)
+    direct, straddled = client_for(served.url), 0
+    with proxy(served.url, cutter(rng, lengths, seen)) as url:
+        client = client_for(url)
+        for _ in range(5):
+            prompt = rng.choices(range(2, 299), k=rng.choice([3, 140]))
+            uncut = await greedy(direct, prompt, 70)
+            assert (uncut.routes is None) == (server == "dense")
+            assert_same(await greedy(client, prompt, 70), uncut)
+            stop, seam = straddling_stop(uncut)
+            if stop:
+                stopped, straddled = await greedy(direct, prompt, 70, [stop]), straddled + 1
+                assert (len(stopped.token_ids), stopped.finish_reason) == (seam + 1, "stop")
+                plan[:] = [seam, 0, 9]
+                assert_same(await greedy(client, prompt, 70, [stop]), stopped)
+    assert straddled
+    assert seen == {"empty", "503", "abort"} | ({"death"} if server == "dense" else set())
+
+
+@pytest.mark.parametrize("server", ["dense", "granite"])
+async def test_real_swaps_to_the_same_weights_change_nothing(backend, server, request, tmp_path):
+    served = request.getfixturevalue(server)
+    publisher = publishing([served.url], served.folder, tmp_path)[1]
+    publisher.publish(0)
+    client, rng = client_for(served.url), random.Random(1)
+    prompts = [rng.choices(range(2, 299), k=9) for _ in range(4)]
+    uncut = await asyncio.gather(*(greedy(client, prompt, 500) for prompt in prompts))
+    replies = asyncio.gather(*(greedy(client, prompt, 500) for prompt in prompts))
+    for version in range(1, 6):
+        await asyncio.wait([replies], timeout=rng.uniform(0.1, 0.3))
+        await asyncio.to_thread(publisher.publish, version)
+    for pair in zip(await replies, uncut, strict=True):
+        assert_same(*pair)
+    assert any(len(set(reply.versions)) > 1 for reply in replies.result())

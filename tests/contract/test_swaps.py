@@ -1,0 +1,133 @@
+"""The trainer's publisher on one side of a real server, and an environment's client on the other."""
+
+import asyncio
+import copy
+import itertools
+
+import httpx
+import numpy as np
+import pytest
+import torch
+
+from envlib.errors import DistaffError
+from modellib.routing import Routers
+from tests.servers import client_for, disturb, proxy, publishing, stock_logprobs
+from tests.support import save_tiny
+
+PROMPT = list(range(2, 290))
+"""Longer than two of vLLM's cache blocks."""
+
+
+async def sampled(client, version, max_tokens=12, seed=0):
+    return await client.generate(PROMPT, max_tokens=max_tokens, temperature=0.7, seed=seed, version=version)
+
+
+def gap(model, reply):
+    return np.abs(np.array(reply.logprobs) - stock_logprobs(model, PROMPT, reply.token_ids, 0.7)).mean()
+
+
+@pytest.mark.parametrize("trainer", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+async def test_after_each_swap_the_sampler_agrees_with_the_trainer(dense, tmp_path, trainer):
+    """The embeddings are tied and change too, and the prompt is in the prefix cache."""
+    model, publisher = publishing([dense.url], dense.folder, tmp_path, trainer=trainer)
+    client = client_for(dense.url)
+    for version in range(4):
+        before = copy.deepcopy(model)
+        disturb(model)
+        assert publisher.publish(version)["inference/probe_gap"] < 1e-4
+        reply = await sampled(client, version)
+        assert gap(model, reply) < 1e-4 < 0.02 < gap(before, reply)
+        assert set(reply.versions) == {version}
+    unrecorded = await client.completion(prompt=PROMPT, max_tokens=1, split="eval")
+    assert unrecorded.model == dense.folder  # with no trainer's ticket, the server is taken as it is
+    assert len(httpx.get(f"{dense.url}/v1/models").json()["data"]) <= 2
+    assert len(list(tmp_path.glob("weights/*"))) == (2 if trainer else 0)
+
+
+async def test_experts_survive_a_swap_and_their_routes_are_the_models_own(moe, tmp_path):
+    model, publisher = publishing([moe.url], moe.folder, tmp_path, trainer={"routing_replay": True})
+    disturb(model)
+    publisher.publish(1)
+    client, routers = client_for(moe.url), Routers(model)
+    for seed in range(2):  # the second has its prompt from the cache
+        reply = await sampled(client, 1, seed=seed)
+        with routers.recording():
+            assert gap(model, reply) < 1e-4
+            assert np.array_equal(np.sort(reply.routes), np.sort(routers.recorded()[:-1]))
+
+
+@pytest.mark.parametrize("trainer", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+@pytest.mark.parametrize("partial", [True, False])
+async def test_each_token_knows_the_version_that_sampled_it(dense, tmp_path, trainer, partial):
+    model, publisher = publishing(
+        [dense.url], dense.folder, tmp_path, trainer=trainer, partial_rollouts=partial
+    )
+
+    async def without_versions(path, body, forward):
+        """As an older vLLM, so that the client has to keep track. It is also never ended by chance."""
+        if path == "/v1/completions":
+            return await forward(body | {"return_weight_versions": False, "ignore_eos": True})
+
+    publisher.publish(0)
+    models = [copy.deepcopy(model)]
+    with proxy(dense.url, without_versions) as url:
+        client = client_for(url)
+        replies = asyncio.gather(*(sampled(client, 0, 700, seed) for seed in range(3)))
+        while not replies.done() and len(models) < 4:
+            await asyncio.wait([replies], timeout=0.3)
+            disturb(model, 0.01)
+            models.append(copy.deepcopy(model))
+            await asyncio.to_thread(publisher.publish, len(models) - 1)
+        replies = await replies
+    for reply in replies:
+        by_version = [stock_logprobs(one, PROMPT, reply.token_ids, 0.7) for one in models]
+        expected = [by_version[version][place] for place, version in enumerate(reply.versions)]
+        assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+        assert (len(reply.token_ids), reply.finish_reason) == (700, "length")
+    assert any(a < b for reply in replies for a, b in itertools.pairwise(reply.versions)) == partial
+
+
+async def test_a_skipped_swap_is_diagnosed_and_the_server_gets_no_more_work(dense, tmp_path):
+    async def skip(path, body, forward):
+        return {"results": [None]} if path == "/collective_rpc" else None
+
+    with proxy(dense.url, skip) as url:
+        model, publisher = publishing([url], dense.folder, tmp_path)
+        publisher.publish(0)
+        disturb(model, 1e-3)
+        with pytest.raises(DistaffError, match="at version 1 it holds other weights than the trainer"):
+            publisher.publish(1)
+    with pytest.raises(DistaffError, match=r"labelled 'failed'.*Restart it"):
+        await sampled(client_for(dense.url, patience=0.3), 0)
+
+
+async def test_colocated_servers_sleep_through_the_step_and_sample_after_it(dense, backend, tmp_path):
+    if backend == "vllm" and torch.cuda.is_available():
+        pytest.skip("on a GPU this needs a server of its own, as in test_gpu.py")
+    model, publisher = publishing([dense.url], dense.folder, tmp_path, inference={"colocate": True})
+    publisher.publish(0)
+    with publisher.making_room():
+        assert httpx.get(f"{dense.url}/is_sleeping").json()["is_sleeping"]
+        disturb(model)
+    publisher.publish(1)
+    assert gap(model, await sampled(client_for(dense.url), 1)) < 1e-4
+
+
+def test_a_server_of_another_model_is_refused_before_it_is_touched(dense, tmp_path):
+    with pytest.raises(
+        DistaffError, match=r"hidden_size is 128, but the trainer's is 64\. Start it with --model"
+    ):
+        publishing([dense.url], save_tiny(tmp_path / "other"), tmp_path)[1].publish(5)
+    assert httpx.get(f"{dense.url}/weight_info").json() == {"weight_version": "0"}
+
+
+def test_a_server_that_lacks_a_flag_is_refused_with_its_name(backend, granite, tmp_path):
+    if backend == "embedded":
+        settings, flag = {"inference": {"transfer": "nccl"}}, "trainer has no GPU"
+    else:
+        settings, flag = (
+            {"trainer": {"lora_rank": 12}},
+            "--enable-lora --max-lora-rank 16; and VLLM_ALLOW_RUNTIME",
+        )
+    with pytest.raises(DistaffError, match=flag):
+        publishing([granite.url], granite.folder, tmp_path, **settings)[1].publish(0)

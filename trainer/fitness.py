@@ -1,0 +1,150 @@
+"""The checks that a server gets when it is first seen. Each refusal names the flag that cures it."""
+
+import json
+import logging
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from envlib.config import RunConfig
+from envlib.errors import DistaffError
+from envlib.labels import Label
+from envlib.pieces import FIXED_FIELDS
+from envlib.pretrained import encode, model_folder
+from envlib.routes import decode_routes
+from envlib.transport import Refused
+from modellib.routing import is_moe
+from trainer.agreement import PROBE
+from trainer.learner import Learner
+from trainer.samplers import Sampler
+from trainer.transfers import repacks
+from trainer.vllm_needs import PLUGIN_FOLDER, REPACK, vllm_lora_rank
+
+log = logging.getLogger("distaff")
+
+# vLLM does not survive weights of another shape, so these are compared before any are sent.
+_SHAPE_KEYS = [
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_experts_per_tok",
+    "tie_word_embeddings",
+]
+TEMPERATURE = 2.0
+"""Far from 1, so that log-probabilities which ignore it stand out from any rounding."""
+
+
+def check_settings(sampler: Sampler, config: RunConfig, model: Any, tokenizer: Any) -> None:
+    """Before the server is touched."""
+    _check_model(sampler, config.required_model())
+    _check_tokenizer(sampler, config.required_model(), tokenizer)
+    if sampler.is_vllm and sampler.info and (flags := _missing_flags(sampler, config, model)):
+        raise DistaffError(
+            f"{sampler.url} cannot be trained against as it is. Start it with {'; and '.join(flags)}"
+        )
+    if config.inference.transfer == "nccl" and not sampler.is_vllm:
+        raise DistaffError(f"{sampler.url} is no vLLM, so it takes no NCCL. Leave inference.transfer out")
+    if sampler.setting("vllm_config.model_config.generation_config") not in (None, "vllm"):
+        log.warning(
+            "%s may cap or skew replies by the model's defaults. Add --generation-config vllm", sampler.url
+        )
+
+
+def check_sampling(sampler: Sampler, label: Label, prompt: list[int], learner: Learner) -> None:
+    """Once it has the weights: one short reply, as an environment would ask for it."""
+    asked = {"prompt": prompt, "max_tokens": 8, "temperature": TEMPERATURE, "seed": 0, "ignore_eos": True}
+    choice = sampler.complete(FIXED_FIELDS | asked, label)
+    ids, theirs = choice.get("token_ids"), (choice.get("logprobs") or {}).get("token_logprobs")
+    if not ids or not theirs or len(ids) != len(theirs):
+        raise DistaffError(
+            f"{sampler.url} returns no token ids and log-probabilities. Use `distaff infer` or vLLM, or set "
+            "openai.retokenize to train on its text"
+        )
+    tempered, raw = (
+        fmean(abs(a - b) for a, b in zip(theirs, learner.score(prompt + ids, len(prompt), one), strict=True))
+        for one in (TEMPERATURE, 1.0)
+    )
+    if tempered > 2 * raw + 1e-3:
+        raise DistaffError(
+            f"the log-probabilities of {sampler.url} ignore the temperature. "
+            "Start it with --logprobs-mode processed_logprobs"
+        )
+    if learner.routers:
+        if choice.get("routed_experts") is None:
+            raise DistaffError(
+                f"trainer.routing_replay is on, but {sampler.url} returns no routes. "
+                "Start it with --enable-return-routed-experts"
+            )
+        shape = learner.routers.shape
+        expected = len(prompt + ids) - 1, shape.layers, shape.per_token
+        if (found := decode_routes(choice["routed_experts"]).shape) != expected:
+            raise DistaffError(
+                f"{sampler.url} returns routes of the shape {found}, and replay needs {expected}"
+            )
+
+
+def _check_model(sampler: Sampler, name: str) -> None:
+    assert sampler.model
+    source = sampler.model.source
+    if source in (name, str(Path(name).expanduser().resolve())):
+        return
+    try:
+        theirs, ours = (
+            json.loads((model_folder(one, False) / "config.json").read_bytes()) for one in (source, name)
+        )
+    except (DistaffError, OSError, ValueError):
+        log.warning(
+            "%s serves '%s', which is not found from here. Only the probe checks it", sampler.url, source
+        )
+        return
+    for key in _SHAPE_KEYS:
+        if key in theirs and key in ours and theirs[key] != ours[key]:
+            raise DistaffError(
+                f"{sampler.url} serves '{source}', whose {key} is {theirs[key]}, but the trainer's is "
+                f"{ours[key]}. Start it with --model {name}"
+            )
+
+
+def _check_tokenizer(sampler: Sampler, name: str, tokenizer: Any) -> None:
+    text = PROBE + "".join(tokenizer.all_special_tokens[:16]) + " naïve 糸\n\n"
+    try:
+        theirs = sampler.post("/tokenize", {"prompt": text, "add_special_tokens": False}).json()["tokens"]
+    except Refused as refusal:
+        if refusal.status != 404:
+            raise
+        log.warning("%s has no /tokenize, so its tokenizer is not checked", sampler.url)
+        return
+    if theirs != encode(tokenizer, text):
+        flag = "--tokenizer" if sampler.is_vllm else "--model"
+        raise DistaffError(
+            f"{sampler.url} has another tokenizer than the trainer. Start it with {flag} {name}"
+        )
+
+
+def _missing_flags(sampler: Sampler, config: RunConfig, model: Any) -> list[str]:
+    def setting(path: str) -> Any:
+        return sampler.setting(f"vllm_config.{path}")
+
+    rank, on_cpu = config.trainer.lora_rank, setting("device_config.device") == "cpu"
+    needs = {
+        "--logprobs-mode processed_logprobs": setting("model_config.logprobs_mode") != "processed_logprobs",
+        "--enable-return-routed-experts": config.trainer.routing_replay
+        and setting("model_config.enable_return_routed_experts") is False,
+        f"--enable-lora --max-lora-rank {vllm_lora_rank(rank)}": rank
+        > (setting("lora_config.max_lora_rank") or 0),
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment": rank
+        and sampler.setting("vllm_env.VLLM_ALLOW_RUNTIME_LORA_UPDATING") is False,
+        "--enable-sleep-mode": config.inference.colocate
+        and not (on_cpu or setting("model_config.enable_sleep_mode")),
+        """--weight-transfer-config '{"backend": "nccl"}'""": config.inference.transfer == "nccl"
+        and setting("weight_transfer_config.backend") != "nccl",
+        f"--worker-extension-cls {REPACK}, and {PLUGIN_FOLDER} on its PYTHONPATH": on_cpu
+        and is_moe(model)
+        and not (rank or repacks(sampler)),
+    }
+    return [flag for flag, missing in needs.items() if missing]

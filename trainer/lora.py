@@ -1,0 +1,72 @@
+"""LoRA, through peft. The adapter goes into the stock model, whose class and attributes stay as they are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from envlib.config import TrainerConfig
+from envlib.errors import DistaffError
+
+ADAPTER_FILE = "adapter_model.safetensors"
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+def lora_settings(config: TrainerConfig) -> dict[str, Any] | None:
+    """What a saved adapter depends on."""
+    settings = config.model_dump(include={"lora_rank", "lora_alpha"})
+    return settings | {"lora_targets": sorted(config.lora_targets)} if config.lora_rank else None
+
+
+def add_adapter(model: Any, config: TrainerConfig, name: str, seed: int) -> None:
+    """Freeze the model, and give it a trainable adapter in fp32 that changes nothing yet."""
+    from peft import LoraConfig
+
+    linear = {
+        path.rpartition(".")[2]
+        for path, layer in model.base_model.named_modules()
+        if type(layer) is nn.Linear
+    } - _ROUTERS
+    if not linear or set(config.lora_targets) - linear:
+        raise DistaffError(
+            f"trainer.lora_targets must be among the model's linear layers: "
+            f"{', '.join(sorted(linear)) or 'none'}"
+        )
+    torch.manual_seed(seed)
+    targets = sorted(config.lora_targets or linear)
+    model.add_adapter(
+        LoraConfig(
+            r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets, task_type="CAUSAL_LM"
+        )
+    )
+    folder = Path(name).expanduser()
+    model.peft_config["default"].base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else name
+    for parameter in model.eval().parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    model.disable_adapters()
+    try:
+        yield
+    finally:
+        model.enable_adapters()
+
+
+def adapter_tensors(model: Any) -> dict[str, Tensor]:
+    """Under the names of peft's files. They share the parameters' memory."""
+    from peft import get_peft_model_state_dict
+
+    tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+    return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    model.peft_config["default"].save_pretrained(folder)
+    save_file(adapter_tensors(model), folder / ADAPTER_FILE, {"format": "pt"})

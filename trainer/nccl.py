@@ -1,0 +1,126 @@
+"""Full weights from GPU to GPU, by vLLM's NCCL transfer. This is the one module that imports vLLM.
+
+Each server has a group of its own with the trainer, so that losing one does not stop the others.
+"""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import httpx
+import torch
+from torch import Tensor
+
+from envlib.errors import DistaffError, first_line
+from envlib.labels import Label
+from trainer.samplers import Sampler, in_background
+from trainer.transfers import checkpoint_tensors
+
+Join = Callable[[str, int, int, int, torch.device], Any]
+"""From an address, a port, a rank, the group's size and a device to vLLM's `PyNcclCommunicator`."""
+
+
+def vllm_join(device: torch.device) -> Join:
+    if device.type != "cuda":
+        raise DistaffError("inference.transfer is nccl, but the trainer has no GPU. Use `transfer: files`")
+    try:
+        from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
+    except ImportError as error:
+        raise DistaffError(
+            "inference.transfer is nccl, which needs the servers' vLLM beside the trainer. Install "
+            f"Distaff with its [nccl] extra ({first_line(error)})"
+        ) from None
+    return stateless_init_process_group
+
+
+class NcclTransfer:
+    def __init__(self, model: Any, join: Join) -> None:
+        self._model, self._join = model, join
+        self._groups: dict[Sampler, Any] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._turn = threading.Lock()  # two communicators at work on one GPU can deadlock
+
+    def label(self, version: int) -> Label:
+        return Label(version)
+
+    @contextmanager
+    def prepared(self, label: Label, samplers: Sequence[Sampler]) -> Iterator[None]:
+        self._tensors = checkpoint_tensors(self._model, samplers, self._model.device)
+        if self._model.device.type == "cuda":
+            torch.cuda.synchronize(self._model.device)  # they are sent on another stream
+        try:
+            yield
+        finally:
+            self._tensors = {}
+
+    def load(self, sampler: Sampler, label: Label) -> None:
+        update = {
+            "names": list(self._tensors),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in self._tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in self._tensors.values()],
+        }
+        with self._turn:
+            try:
+                if sampler.holds is None or sampler not in self._groups:
+                    self._connect(sampler)
+                group, tensors = self._groups[sampler], list(self._tensors.values())
+                sampler.post("/start_weight_update")
+                _together(
+                    sampler, "/update_weights", {"update_info": update}, lambda: self._send(group, tensors)
+                )
+                sampler.post("/finish_weight_update")
+            except Exception:
+                self._leave(sampler)  # this ends a broadcast that waits for a dead peer
+                raise
+
+    def _connect(self, sampler: Sampler) -> None:
+        self._leave(sampler)
+        size = 1 + sampler.service.once("/get_world_size").json()["world_size"]
+        address, port = _meeting_place(sampler.url)
+        info = {
+            "master_address": address,
+            "master_port": port,
+            "rank_offset": 1,
+            "world_size": size,
+            "packed": False,
+        }
+        self._groups[sampler] = _together(
+            sampler,
+            "/init_weight_transfer_engine",
+            {"init_info": info},
+            lambda: self._join(address, port, 0, size, self._model.device),
+        )
+
+    def _leave(self, sampler: Sampler) -> None:
+        if group := self._groups.pop(sampler, None):
+            group.destroy()
+
+    def _send(self, group: Any, tensors: list[Tensor]) -> None:
+        device = self._model.device
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        with torch.cuda.device(device) if stream else nullcontext():
+            for tensor in tensors:
+                group.broadcast(tensor, src=0, stream=stream)
+        if stream:
+            stream.synchronize()
+
+
+def _together(sampler: Sampler, path: str, body: dict[str, Any], ours: Callable[[], Any]) -> Any:
+    """Each side blocks until the other takes part, so the first to fail must end the wait."""
+    request, own = in_background(lambda: sampler.post(path, body)), in_background(ours)
+    wait([request, own], return_when=FIRST_EXCEPTION)
+    if own.done() and (error := own.exception()):
+        raise sampler.service.refusal(f"NCCL failed in the trainer: {first_line(error)}", 500)
+    request.result()
+    return own.result()
+
+
+def _meeting_place(url: str) -> tuple[str, int]:
+    """This machine's address on the way to the server, which is loopback for a local one, and a free port."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route, socket.socket() as free:
+        route.connect((httpx.URL(url).host, 1))  # a datagram socket sends nothing
+        free.bind((route.getsockname()[0], 0))
+        return free.getsockname()

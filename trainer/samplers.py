@@ -1,0 +1,193 @@
+"""The trainer's hold on its inference servers, through vLLM's control routes."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from threading import Thread
+from typing import Any, TypeVar
+
+import httpx
+
+from envlib.config import APIServerConfig, RunConfig
+from envlib.errors import DistaffError, first_line
+from envlib.labels import FAILED, SWAPPING, UNSET, Label
+from envlib.served import ServedModel, find_model
+from envlib.settings import validate
+from envlib.transport import FAILURES, Refused, inference_server
+
+log = logging.getLogger("distaff")
+
+T = TypeVar("T")
+
+BUSY_SECONDS = 120
+IDLE_SECONDS = 2
+"""A server that is out of service has no work, and so answers at once if it is there."""
+START_SECONDS = 120
+
+
+class Sampler:
+    """One server. Each call is one try: `Samplers` decides what a failure means."""
+
+    def __init__(self, url: str, config: RunConfig, access: APIServerConfig) -> None:
+        key = access.api_key.get_secret_value() if access.api_key else None
+        self.url, self._partial, self._reply_seconds = url, config.partial_rollouts, access.timeout
+        self.service = inference_server(url, config.wait_timeout, config.wait_timeout, key)
+        self.holds: Label | None = None
+        """What this trainer has given it, and seen it pass. `None` while it is out of service."""
+        self.model: ServedModel | None = None
+        """`None` until this life of the server has been looked at."""
+        self.info: dict[str, Any] = {}
+        self.trouble: Exception | None = None
+        self.barred = False
+
+    @property
+    def is_vllm(self) -> bool:
+        return self.model is not None and self.model.owner == "vllm"
+
+    def setting(self, path: str) -> Any:
+        """A value of its `/server_info`, such as `vllm_config.model_config.dtype`, or `None`."""
+        value: Any = self.info
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def post(
+        self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None
+    ) -> httpx.Response:
+        return self.service.once(path, body or {}, timeout)
+
+    def read_label(self) -> str:
+        try:
+            reply = self.service.once("/weight_info", timeout=BUSY_SECONDS if self.holds else IDLE_SECONDS)
+            return str(reply.json()["weight_version"])
+        except (Refused, ValueError, LookupError, TypeError) as error:
+            if isinstance(error, Refused) and error.status not in (404, 405):
+                raise
+            raise DistaffError(
+                f"{self.url} has no /weight_info, so it cannot take weights. Start vLLM 0.30 or newer with "
+                "VLLM_SERVER_DEV_MODE=1 in its environment, or use `distaff infer`"
+            ) from None
+
+    def set_label(self, label: Label | str) -> None:
+        self.post("/update_weight_version", {"new_version": str(label)})
+
+    def describe(self) -> None:
+        self.info = {}
+        with contextlib.suppress(Refused):
+            self.info = self.service.once("/server_info?config_format=json").json()
+        self.model = find_model(self.service.once("/v1/models").json(), None, self.url)
+
+    def swap(self, load: Callable[[], None]) -> None:
+        """Afterwards it runs again, but has no version for a label, and so gets no work yet."""
+        if self._partial or self.holds is None:
+            self.post("/pause?mode=abort")
+        else:
+            self.post("/pause?mode=wait", timeout=self._reply_seconds)
+        # Clients wait for a server that is being swapped, but pass over one that has yet to join.
+        self.set_label(SWAPPING if self.holds else UNSET)
+        load()
+        self.post("/pause?mode=abort")  # requests that slipped in go back empty, rather than run unprobed
+        if not self.post("/reset_prefix_cache?reset_running_requests=true").json().get("success", True):
+            raise self.service.refusal("it could not clear its prefix cache", 500)
+        self.post("/resume")
+
+    def score(self, tokens: list[int], label: Label) -> list[float]:
+        """The log-probabilities of every token after the first."""
+        request = {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
+        try:
+            values = self.complete(request, label)["logprobs"]["token_logprobs"]
+            return [float(values[place]) for place in range(1, len(tokens))]
+        except (LookupError, TypeError, ValueError):
+            raise self.service.refusal("it does not echo a prompt's log-probabilities", 500) from None
+
+    def complete(self, request: dict[str, Any], label: Label) -> dict[str, Any]:
+        assert self.model
+        return self.post("/v1/completions", request | {"model": label.adapter or self.model.name}).json()[
+            "choices"
+        ][0]
+
+    def lose(self, error: Exception) -> None:
+        """Take it out of service. It may come back as another process, so what is known of it goes too."""
+        if self.holds:
+            log.warning("%s is lost (%s). It gets the weights when it is back", self.url, first_line(error))
+        self.holds, self.model, self.trouble, self.barred = None, None, error, False
+
+    def bar(self, fault: str) -> None:
+        """Its weights are unknown, and a further request may kill it."""
+        self.holds, self.model, self.barred = None, None, True
+        self.trouble = self.service.refusal(f"it waits to be restarted, since {fault}", 503)
+        with contextlib.suppress(*FAILURES):
+            self.set_label(FAILED)
+            self.post("/pause?mode=abort")
+
+
+class Samplers:
+    def __init__(self, config: RunConfig, supervised: bool = False) -> None:
+        self.supervised = supervised
+        """Whether `distaff run` restarts a server that is labelled as failed."""
+        self.access = validate(APIServerConfig, config.openai, "openai.")
+        self.all = [Sampler(url, config, self.access) for url in config.inference_urls]
+        self._began, self._absent = time.monotonic(), set(self.all)
+
+    def serving(self) -> list[Sampler]:
+        return [sampler for sampler in self.all if sampler.holds]
+
+    def labels(self) -> dict[Sampler, str]:
+        """Of those that answer, and have not failed."""
+        found = {}
+        for sampler, reading in in_parallel(Sampler.read_label, self.all):
+            try:
+                text = reading.result()
+            except FAILURES as error:
+                sampler.lose(error)
+                continue
+            self._absent.discard(sampler)
+            if text == FAILED:
+                if not sampler.barred:
+                    sampler.bar("it failed an earlier swap")
+                continue
+            if sampler.holds and text != str(sampler.holds):
+                sampler.lose(DistaffError(f"its label has become '{text}': it was restarted, or is shared"))
+            found[sampler], sampler.barred = text, False
+        if found and time.monotonic() - self._began > START_SECONDS:
+            while self._absent:
+                log.warning("%s has not answered yet. The run goes on without it", self._absent.pop().url)
+        return found
+
+    def wait(self) -> None:
+        """Until one answers that has not failed."""
+        began = time.monotonic()
+        while not self.labels():
+            self.pause(began)
+
+    def pause(self, began: float) -> None:
+        """Before another try. Says what is waited for, and raises once that has taken too long."""
+        first = self.all[0]
+        error = first.trouble or first.service.refusal("it has no weights", 503)
+        passing = (
+            Refused(str(error), 503) if isinstance(error, Refused) else httpx.NetworkError(first_line(error))
+        )
+        time.sleep(first.service.delay(passing, began))
+
+
+def in_background(action: Callable[[], T]) -> Future[T]:
+    """A daemon thread, so that a server which hangs cannot keep the trainer from exiting."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(action())
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return result
+
+
+def in_parallel(
+    action: Callable[[Sampler], T], samplers: Sequence[Sampler]
+) -> Iterator[tuple[Sampler, Future[T]]]:
+    return zip(samplers, [in_background(partial(action, one)) for one in samplers], strict=True)
