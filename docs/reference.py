@@ -38,13 +38,13 @@ if __name__ == "__main__":
     tables = [
         table("The run", "", config.RunConfig),
         table("Trainer", "trainer.", config.TrainerConfig),
-        table("Inference server", "inference.", config.InferenceConfig),
+        table("Inference servers", "inference.", config.InferenceConfig),
         table("Rollout API", "api.", config.ApiConfig),
         table("wandb", "wandb.", config.WandbConfig),
         table("Every environment", "env.", config.BaseEnvConfig),
         table("MemAgent", "env.", MemAgentConfig, base=config.BaseEnvConfig),
         table("LongProc", "env.", LongProcConfig, base=config.BaseEnvConfig),
         table("Punchline", "env.", PunchlineConfig, base=config.BaseEnvConfig),
-        table("The server of an environment started by hand", "openai.", config.APIServerConfig),
+        table("Reaching the server", "openai.", config.APIServerConfig),
     ]
     print("\n".join([HEAD, *tables]), end="")

@@ -1,6 +1,8 @@
 """Every config key, defined once. The descriptions feed `--help` and `docs/config.md`."""
 
+import json
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -8,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     SecretStr,
     field_validator,
     model_validator,
@@ -26,6 +29,11 @@ Aggregation = Literal["token", "episode"]
 Estimator = Literal["k1", "k2", "k3"]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase]
+Listed = BeforeValidator(
+    lambda value: str(value).replace(",", " ").split() if isinstance(value, str | int) else value
+)
+"""A list may also be one value, or several with commas or spaces between them."""
+Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 _NOT_VLLM_ARGS = {
@@ -34,6 +42,11 @@ _NOT_VLLM_ARGS = {
     "--api-key": "set openai.api_key, which is never saved",
     "--hf-token": "set HF_TOKEN in the environment",
 }
+
+
+def _argument(value: Any) -> str:
+    """YAML reads a flag's value as a number or a map, which vLLM wants as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def loopback_url(port: int) -> str:
@@ -95,7 +108,9 @@ def public_settings(config: BaseEnvConfig) -> dict[str, Any]:
 class APIServerConfig(Section):
     """The OpenAI-compatible server that an environment samples from."""
 
-    base_url: str = Field(f"{loopback_url(INFERENCE_PORT)}/v1", description="The server's address.")
+    base_url: str = Field(
+        f"{loopback_url(INFERENCE_PORT)}/v1", description="The server's address. `distaff run` sets it."
+    )
     model_name: str | None = Field(None, description="Model to ask for. Default: the first that it lists.")
     api_key: SecretStr | None = Field(None, description="Sent as a bearer token. Never saved or logged.")
     timeout: float = Field(1200, gt=0, description="Seconds to wait for one reply.")
@@ -147,7 +162,7 @@ class TrainerConfig(Section):
         0, ge=0, le=512, description="Train a LoRA adapter of this rank. 0 trains all weights."
     )
     lora_alpha: float = Field(32.0, gt=0, description="The adapter's output is scaled by this over its rank.")
-    lora_targets: list[str] = Field(
+    lora_targets: Annotated[list[str], Listed] = Field(
         [],
         description="Linear layers to adapt, such as `[q_proj, v_proj]`. Default: all but head and routers.",
     )
@@ -205,11 +220,13 @@ class InferenceConfig(ServerConfig):
         "embedded", description="The server to start: `embedded` or `vllm`."
     )
     servers: int = Field(1, ge=1, le=64, description="How many to start.")
-    urls: list[str] = Field(
+    urls: Annotated[list[str], Listed] = Field(
         [], description="Servers of either kind that are running already. None is started."
     )
-    gpus: list[Annotated[int, Field(ge=0)]] = Field(
-        [], description="The GPUs of the servers, dealt out in order. Default: from `device`, or 0, up."
+    gpus: Annotated[list[NonNegativeInt], Listed] = Field(
+        [],
+        description="The servers' GPUs, dealt out in order. By default vLLM counts up from `device`, "
+        "and embedded servers share it.",
     )
     tensor_parallel: int = Field(1, ge=1, description="GPUs for each vLLM.")
     memory_share: float | None = Field(
@@ -226,18 +243,14 @@ class InferenceConfig(ServerConfig):
         description="The Python that has vLLM. Default: this one if it has, else that of the `vllm` command, "
         "else `.venv-vllm/bin/python`.",
     )
-    vllm_args: list[Annotated[str, BeforeValidator(str)]] = Field(
+    vllm_args: Annotated[list[Annotated[str, BeforeValidator(_argument)]], Words] = Field(
         [], description="More flags for vLLM. They come last, and so win."
     )
 
-    @field_validator("urls", mode="before")
+    @field_validator("urls")
     @classmethod
-    def _addresses(cls, value: Any) -> Any:
-        """One text may hold several, and each may end in `/v1`."""
-        listed = value.replace(",", " ").split() if isinstance(value, str) else value
-        if not isinstance(listed, list):
-            return value
-        urls = [str(url).strip().rstrip("/").removesuffix("/v1") for url in listed]
+    def _addresses(cls, given: list[str]) -> list[str]:
+        urls = [url.strip().rstrip("/").removesuffix("/v1") for url in given]
         for url in urls:
             if not re.fullmatch(r"(?i)https?://[^\s@/]+(/\S*)?", url):
                 raise ValueError("each address must look like http://HOST:PORT, with no user or password")
@@ -322,7 +335,14 @@ class RunConfig(Section):
             )
         if self.inference.transfer == "nccl" and self.trainer.lora_rank:
             raise ValueError("a LoRA adapter travels as a file: leave inference.transfer out")
+        own = self.inference
+        if own.transfer == "nccl" and not own.urls and any(map(self.shares_a_gpu, range(own.servers))):
+            raise ValueError("NCCL cannot send within one GPU. Leave the trainer's out of inference.gpus")
         return self
+
+    def shares_a_gpu(self, server: int) -> bool:
+        device = self.trainer.device
+        return device != "cpu" and int(device.partition(":")[2] or 0) in self.inference.gpus_of(server)
 
     def required_model(self) -> str:
         if not self.model:

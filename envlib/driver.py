@@ -58,7 +58,8 @@ class Driver:
         own, free = public_settings(self.env.config), free_keys(self.env.config) | {"eval_tasks"}
         fixed = {f"env.{key}": own[key] for key in own if key not in free}
         model = self.env.server.model
-        return {"command": command, "env": self.name, "seed": self.seed, "model": model.source} | fixed
+        fixed |= {"model": model.source, "adapter": model.name if model.is_adapter else None}
+        return {"command": command, "env": self.name, "seed": self.seed} | fixed
 
     async def group(self, number: int, version: int | None = None) -> ScoredDataGroup:
         """The group of one ticket. If the task failed it has no rows, and its `errors` say why."""

@@ -76,17 +76,18 @@ def _read(service: Service, choice: dict[str, Any], piece: Piece, label: Label |
     if not bare:
         if ids is None or logprobs is None:
             raise NoTokenIds(f"{service.url} returns no token ids and log-probabilities")
-        versions = piece.versions + [label.version if label else 0] * len(ids)
-        for span in choice.get("weight_versions") or []:
-            if stated := Label.parse(span["version"]):
-                versions[span["start"] : span["end"]] = [stated.version] * (span["end"] - span["start"])
-            elif label:
-                raise service.refusal("it sampled while it did not hold the trainer's weights", 503)
+        piece.versions += [label.version if label else 0] * len(ids)
         piece.text += choice["text"]
         piece.token_ids += ids
         piece.logprobs += logprobs
-        piece.versions = versions
         if (routes := choice.get("routed_experts")) is not None:
             piece.routes = decode_routes(routes)
+    # Spans count from the reply's start. In a stream, vLLM sends them all with the last chunk.
+    for span in choice.get("weight_versions") or []:
+        if stated := Label.parse(span["version"]):
+            piece.versions[span["start"] : span["end"]] = [stated.version] * (span["end"] - span["start"])
+        elif label:
+            piece.token_ids.clear()
+            raise service.refusal("it sampled while it did not hold the trainer's weights", 503)
     if choice.get("finish_reason"):
         piece.finish_reason, piece.stop_reason = choice["finish_reason"], choice.get("stop_reason")

@@ -23,8 +23,6 @@ LABEL_SECONDS = 120
 """vLLM reads its label out between two passes."""
 SWAP_SECONDS = 60
 """Work waits this long for its own server's swap. Else it would all go to the one that finishes first."""
-MAX_FAULTS = 3
-"""Tries for a request that gets a 500, which is also how a dying vLLM answers."""
 
 
 class Server:
@@ -65,7 +63,9 @@ class Server:
         async with self._asking:
             if self._takes_seeds is None:
                 try:
-                    config = (await self.service.aonce("/../server_info?config_format=json")).json()["vllm_config"]
+                    config = (await self.service.aonce("/../server_info?config_format=json")).json()[
+                        "vllm_config"
+                    ]
                     on_cpu = config["device_config"]["device"] == "cpu"
                     self._takes_seeds = not (on_cpu and config["scheduler_config"]["enable_chunked_prefill"])
                 except (Refused, ValueError, LookupError, TypeError):
@@ -117,28 +117,22 @@ class Pool:
 
         With a trainer, a server is fit if it holds version `published` or a later one.
         """
-        servers, began, faults, timeouts = self.ranked(home), None, 0, 0
+        servers, began, faults = self.ranked(home), time.monotonic(), 0
         while True:
-            patient = began is None or time.monotonic() - began < SWAP_SECONDS
-            server, label = await self._choose(servers, published, patient)
+            server, label = await self._choose(servers, published, time.monotonic() - began < SWAP_SECONDS)
             if server is None:
-                began = began or time.monotonic()
                 await self._wait(servers, began)
                 continue
+            trouble, sent = server.trouble, time.monotonic()
             try:
-                trouble, result = server.trouble, await send(server, label)
+                result = await send(server, label)
             except FAILURES as error:
-                if not is_passing(error):
-                    if isinstance(error, Refused):
-                        faults += 1 if error.status == 500 else MAX_FAULTS
-                    else:
-                        timeouts += 1
-                    if faults >= MAX_FAULTS or timeouts >= len(servers):
-                        server.service.delay(error, 0)  # raises
+                faults += not is_passing(error)
+                if not is_passing(error) and faults >= _tries(error, len(servers)):
+                    raise server.service.given_up(error) from None
                 self.set_aside(server, error)
-                began = began or time.monotonic()
-                if is_passing(error) and all(other.trouble for other in servers):
-                    server.service.delay(error, began)
+                if not isinstance(error, httpx.ConnectTimeout):
+                    began += time.monotonic() - sent  # while a server worked on it, it was not waiting
             else:
                 if server.trouble is trouble:
                     server.trouble = None
@@ -176,13 +170,17 @@ class Pool:
 
     async def _wait(self, servers: list[Server], began: float) -> None:
         """No server is fit. Raises once that has lasted too long."""
-        now, soonest = time.monotonic(), min(servers, key=lambda server: server.retry_at)
-        if soonest.trouble and soonest.retry_at > now:
-            passing = (
-                soonest.trouble if is_passing(soonest.trouble) else httpx.NetworkError(str(soonest.trouble))
-            )
-            soonest.service.delay(passing, began)
-        await asyncio.sleep(max(POLL_SECONDS, soonest.retry_at - now))
+        soonest = min(servers, key=lambda server: server.retry_at)
+        if soonest.trouble and all(server.trouble for server in servers):
+            soonest.service.wait_aloud(soonest.trouble, began)
+        await asyncio.sleep(max(POLL_SECONDS, soonest.retry_at - time.monotonic()))
+
+
+def _tries(error: Exception, servers: int) -> int:
+    """A dying vLLM answers 500, so that is worth a few. After a timeout, only another server is."""
+    if isinstance(error, Refused):
+        return 3 if error.status == 500 else 1
+    return servers
 
 
 def _unfit(server: Server, text: str) -> Refused:

@@ -17,6 +17,7 @@ class ServedModel:
     """Where the model, and so its tokenizer, came from."""
     context: int | None
     owner: str | None = None
+    is_adapter: bool = False
 
     @property
     def speaks_ids(self) -> bool:
@@ -47,6 +48,7 @@ def find_model(listing: Any, wanted: str | None, url: str) -> ServedModel:
         if any("max_model_len" in card for card in cards.values()):
             raise DistaffError(f"{url} does not serve '{name}'. Set openai.model_name to: {', '.join(cards)}")
         log.info("%s does not list '%s'. It is asked for all the same", url, name)
-    card = cards.get(name, {})
-    card = cards.get(card.get("parent"), card)  # a LoRA adapter has its base model's tokenizer and context
-    return ServedModel(name, card.get("root") or name, card.get("max_model_len"), card.get("owned_by"))
+    own = cards.get(name, {})
+    card = cards.get(own.get("parent"), own)  # a LoRA adapter has its base model's tokenizer and context
+    source = card.get("root") or name
+    return ServedModel(name, source, card.get("max_model_len"), card.get("owned_by"), card is not own)

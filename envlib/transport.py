@@ -117,11 +117,18 @@ class Service:
     def delay(self, error: Exception, began: float) -> float:
         """Seconds until the next try, for a request that first failed at `began`. Raises if there is none."""
         if not is_passing(error):
-            if isinstance(error, Refused):
-                raise error
-            raise Unreachable(
-                f"{self.name} at {self.url} gave no reply within {self._timeout:.0f} s ({first_line(error)})"
-            ) from None
+            raise self.given_up(error) from None
+        return self.wait_aloud(error, began)
+
+    def given_up(self, error: Exception) -> DistaffError:
+        if isinstance(error, Refused):
+            return error
+        return Unreachable(
+            f"{self.name} at {self.url} gave no reply within {self._timeout:.0f} s ({first_line(error)})"
+        )
+
+    def wait_aloud(self, error: Exception, began: float) -> float:
+        """As `delay`, whatever the error."""
         now = time.monotonic()
         seconds = back_off(error, now - began)
         if isinstance(error, Refused):

@@ -54,6 +54,8 @@ def run_vllm(config: RunConfig, index: int, port: int) -> None:
     """vLLM is a child in this process's group, so that it ends with the launcher as every role does."""
     python = find_python(config.inference.vllm_python)
     on_cpu = _ask(python, "import torch; print(torch.cuda.device_count())") == "0"
+    if (device := config.inference.device) != "auto" and (device == "cpu") != on_cpu:
+        raise DistaffError(f"inference.device is {device}, but the vLLM of {python} does not run there")
     command = [python, "-P", "-m", ENTRY, *vllm_flags(config, index, port, on_cpu)]
     log.info("starting %s", shlex.join(command))
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=vllm_environment(config, index, on_cpu))
@@ -83,7 +85,7 @@ def _watch(process: subprocess.Popen[bytes], url: str) -> int:
 def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool) -> list[str]:
     own, name, rank = config.inference, config.required_model(), config.trainer.lora_rank
     cache_gib = own.kv_cache_gib or (CPU_CACHE_GIB if on_cpu else None)
-    share = own.memory_share or (SHARED_GPU_SHARE if _shares_a_gpu(config, index) else OWN_GPU_SHARE)
+    share = own.memory_share or (SHARED_GPU_SHARE if config.shares_a_gpu(index) else OWN_GPU_SHARE)
     flags = {
         # The folder, so that it has the trainer's revision and needs no network.
         "model": model_folder(name).resolve(),
@@ -96,6 +98,7 @@ def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool) -> list[s
         "load-format": "safetensors",
         "enable-prefix-caching": True,
         "disable-uvicorn-access-log": True,
+        "stream-interval": 16,  # streams only guard against a death, and each chunk costs both sides
         "max-num-seqs": own.max_sequences,
         "max-model-len": own.max_model_len,
         "kv-cache-memory-bytes": cache_gib and int(cache_gib * 2**30),
@@ -145,11 +148,6 @@ def _visible(gpus: list[int]) -> str:
             f"vLLM is to use GPU {max(gpus)}, but CUDA_VISIBLE_DEVICES has {len(names)}. See inference.gpus"
         )
     return ",".join(names[gpu] for gpu in gpus)
-
-
-def _shares_a_gpu(config: RunConfig, index: int) -> bool:
-    device = config.trainer.device
-    return device != "cpu" and int(device.partition(":")[2] or 0) in config.inference.gpus_of(index)
 
 
 def _ask(python: str, code: str) -> str:

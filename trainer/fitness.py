@@ -57,7 +57,9 @@ def check_settings(sampler: Sampler, config: RunConfig, model: Any, tokenizer: A
 
 def check_sampling(sampler: Sampler, label: Label, prompt: list[int], learner: Learner) -> None:
     """Once it has the weights: one short reply, as an environment would ask for it."""
-    asked = {"prompt": prompt, "max_tokens": 8, "temperature": TEMPERATURE, "seed": 0, "ignore_eos": True}
+    assert sampler.model
+    room = min(8, (sampler.model.context or 99) - len(prompt))
+    asked = {"prompt": prompt, "max_tokens": room, "temperature": TEMPERATURE, "seed": 0, "ignore_eos": True}
     choice = sampler.complete(FIXED_FIELDS | asked, label)
     ids, theirs = choice.get("token_ids"), (choice.get("logprobs") or {}).get("token_logprobs")
     if not ids or not theirs or len(ids) != len(theirs):

@@ -15,7 +15,7 @@ from envlib.config import RunConfig
 from envlib.errors import DistaffError
 from envlib.labels import Label
 from envlib.pretrained import encode
-from envlib.transport import FAILURES, Refused
+from envlib.transport import Refused
 from trainer.agreement import PROBE, PROBE_TOKENS, ProbeJudge
 from trainer.fitness import check_sampling, check_settings
 from trainer.learner import Learner
@@ -26,6 +26,8 @@ from trainer.transfers import AdapterTransfer, FileTransfer, Transfer
 log = logging.getLogger("distaff")
 
 T = TypeVar("T")
+
+SHORT_PROMPT = 4
 
 
 class Publisher:
@@ -67,7 +69,7 @@ class Publisher:
         label = self._label
         due = [sampler for sampler in self._samplers.labels() if sampler.holds != label]
         joining = [sampler for sampler in due if sampler.holds is None]
-        due = [sampler for sampler in due if sampler not in joining or self._admit(sampler)]
+        due = [sampler for sampler in due if sampler not in joining or self._is_fit(sampler, self._look_at)]
         if not due:
             return
         probe = self._probe[: min(one.model.context or PROBE_TOKENS for one in due if one.model) - 1]
@@ -80,7 +82,7 @@ class Publisher:
         with self.transfer.prepared(label, due):
             scores = self._each(swap, due, "load the weights")
         passed = [sampler for sampler, theirs in scores.items() if self._passes(sampler, theirs, ours)]
-        passed = [one for one in passed if one not in joining or self._samples_rightly(one, probe)]
+        passed = [one for one in passed if one not in joining or self._is_fit(one, self._try_out)]
         for sampler in self._each(lambda one: one.set_label(label), passed, "take its label"):
             sampler.holds, sampler.trouble = label, None
             self._failures.pop(sampler, None)
@@ -99,20 +101,31 @@ class Publisher:
                 torch.cuda.empty_cache()
                 self._each(lambda sampler: sampler.post("/wake_up"), list(asleep), "wake up")
 
-    def _admit(self, sampler: Sampler) -> bool:
-        try:
-            sampler.describe()
-            check_settings(sampler, self._config, self._learner.model, self._tokenizer)
-            if self._config.inference.colocate:
-                sampler.post("/wake_up")  # an earlier trainer may have died during its step
-        except FAILURES as error:
-            if isinstance(error, Refused) and error.status < 500:
-                advice = ". Set openai.api_key" if error.status == 401 else ""
-                raise DistaffError(f"{error}{advice}") from None
-            sampler.lose(error)
-            return False
+    def _look_at(self, sampler: Sampler) -> None:
+        sampler.describe()
+        check_settings(sampler, self._config, self._learner.model, self._tokenizer)
+        if self._config.inference.colocate:
+            sampler.post("/wake_up")  # an earlier trainer may have died during its step
         self.exact &= sampler.setting("vllm_config.model_config.dtype") == "torch.float32"
-        return True
+
+    def _try_out(self, sampler: Sampler) -> None:
+        if not self._samplers.access.retokenize:
+            check_sampling(sampler, self._label, self._probe[:SHORT_PROMPT], self._learner)
+
+    def _is_fit(self, sampler: Sampler, check: Callable[[Sampler], None]) -> bool:
+        """An unfit server stops a run from starting, but does not end one that is under way."""
+        try:
+            check(sampler)
+        except httpx.TransportError as error:
+            sampler.lose(error)
+        except DistaffError as error:
+            if not self._started:
+                keyless = isinstance(error, Refused) and error.status == 401
+                raise DistaffError(f"{error}. Set openai.api_key" if keyless else str(error)) from None
+            self._fail(sampler, "it was found unfit", str(error))
+        else:
+            return True
+        return False
 
     def _passes(self, sampler: Sampler, theirs: list[float], ours: list[float]) -> bool:
         if fault := self._judges[sampler].fault(theirs, ours, self.exact):
@@ -122,15 +135,6 @@ class Publisher:
                 "It must be a fresh server of this model. If it is quantised, raise trainer.max_logprob_gap",
             )
         return not fault
-
-    def _samples_rightly(self, sampler: Sampler, probe: list[int]) -> bool:
-        try:
-            if not self._samplers.access.retokenize:
-                check_sampling(sampler, self._label, probe[: len(probe) // 4 + 1], self._learner)
-        except httpx.TransportError as error:
-            sampler.lose(error)
-            return False
-        return True
 
     def _each(
         self, action: Callable[[Sampler], T], samplers: Sequence[Sampler], what: str

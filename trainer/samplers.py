@@ -141,7 +141,9 @@ class Samplers:
         for sampler, reading in in_parallel(Sampler.read_label, self.all):
             try:
                 text = reading.result()
-            except FAILURES as error:
+            except (*FAILURES, DistaffError) as error:
+                if not isinstance(error, FAILURES) and self._absent >= set(self.all):
+                    raise
                 sampler.lose(error)
                 continue
             self._absent.discard(sampler)
@@ -154,7 +156,8 @@ class Samplers:
             found[sampler], sampler.barred = text, False
         if found and time.monotonic() - self._began > START_SECONDS:
             while self._absent:
-                log.warning("%s has not answered yet. The run goes on without it", self._absent.pop().url)
+                absent = self._absent.pop()
+                log.warning("%s has not joined (%s). The run goes on without it", absent.url, absent.trouble)
         return found
 
     def wait(self) -> None:
@@ -167,10 +170,7 @@ class Samplers:
         """Before another try. Says what is waited for, and raises once that has taken too long."""
         first = self.all[0]
         error = first.trouble or first.service.refusal("it has no weights", 503)
-        passing = (
-            Refused(str(error), 503) if isinstance(error, Refused) else httpx.NetworkError(first_line(error))
-        )
-        time.sleep(first.service.delay(passing, began))
+        time.sleep(first.service.wait_aloud(error, began))
 
 
 def in_background(action: Callable[[], T]) -> Future[T]:

@@ -103,7 +103,7 @@ async def test_a_skipped_swap_is_diagnosed_and_the_server_gets_no_more_work(dens
 
 async def test_colocated_servers_sleep_through_the_step_and_sample_after_it(dense, backend, tmp_path):
     if backend == "vllm" and torch.cuda.is_available():
-        pytest.skip("on a GPU this needs a server of its own, as in test_gpu.py")
+        pytest.skip("on a GPU this needs a server of its own, as in test_runs.py")
     model, publisher = publishing([dense.url], dense.folder, tmp_path, inference={"colocate": True})
     publisher.publish(0)
     with publisher.making_room():
