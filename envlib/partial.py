@@ -81,6 +81,8 @@ class Reply:
     def _read_again(self) -> None:
         """A character or a stop string may straddle a cut, and a server sees only its own side of that."""
         whole, count = self.whole, len(self.whole.token_ids)
+        if isinstance(whole.stop_reason, str):
+            whole.finish_reason = CUT  # after a cut inside a character, vLLM also finds those of the prompt
         if self._stop and self._stop_place(self._text(count)) is not None:
             count = bisect.bisect(
                 range(count), False, key=lambda n: self._stop_place(self._text(n)) is not None

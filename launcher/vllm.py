@@ -129,6 +129,8 @@ def vllm_environment(config: RunConfig, index: int, on_cpu: bool) -> dict[str, s
     defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if on_cpu else {}
     needed = {"VLLM_SERVER_DEV_MODE": "1"}
     needed["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PLUGIN_FOLDER), os.environ.get("PYTHONPATH")]))
+    if python := config.inference.vllm_python:  # it compiles kernels with tools from its own environment
+        needed["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
     if not on_cpu:
         needed["CUDA_VISIBLE_DEVICES"] = _visible(config.inference.gpus_of(index))
     if config.trainer.lora_rank:

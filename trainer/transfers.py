@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,7 +19,8 @@ from trainer.lora import save_adapter
 from trainer.samplers import Sampler
 from trainer.vllm_needs import REPACK
 
-ADAPTER_PREFIX = "distaff-"
+PREFIX = "distaff-"
+"""Of the folders and adapters that are ours to delete."""
 
 
 class Transfer(Protocol):
@@ -54,7 +55,8 @@ def repacks(sampler: Sampler) -> bool:
 
 class FileTransfer:
     def __init__(self, model: Any, folder: Path) -> None:
-        self._model, self._folder = model, folder.resolve()
+        # A folder of its own, since it is deleted, and a user may keep files in the one above.
+        self._model, self._folder = model, folder.resolve() / f"{PREFIX}full"
 
     def label(self, version: int) -> Label:
         return Label(version)
@@ -69,6 +71,8 @@ class FileTransfer:
             yield
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(OSError):
+                self._folder.parent.rmdir()
 
     def load(self, sampler: Sampler, label: Label) -> None:
         method = "reload_and_repack" if repacks(sampler) else "reload_weights"
@@ -82,7 +86,7 @@ class AdapterTransfer:
         self._model, self._folder = model, folder.resolve()
 
     def label(self, version: int) -> Label:
-        return Label(version, f"{ADAPTER_PREFIX}{version}-{uuid.uuid4().hex[:8]}")
+        return Label(version, f"{PREFIX}{version}-{uuid.uuid4().hex[:8]}")
 
     @contextmanager
     def prepared(self, label: Label, samplers: Sequence[Sampler]) -> Iterator[None]:
@@ -91,14 +95,12 @@ class AdapterTransfer:
                 save_adapter(self._model, folder)
         yield
         # vLLM may read an adapter again, and dies if it is gone. A late request may want the last but one.
-        for old in sorted(self._folder.glob(f"{ADAPTER_PREFIX}*"), key=lambda path: path.stat().st_mtime_ns)[
-            :-2
-        ]:
+        for old in sorted(self._folder.glob(f"{PREFIX}*"), key=lambda path: path.stat().st_mtime_ns)[:-2]:
             shutil.rmtree(old)
 
     def load(self, sampler: Sampler, label: Label) -> None:
         for card in sampler.service.once("/v1/models").json()["data"]:
-            if card.get("parent") and card["id"].startswith(ADAPTER_PREFIX):
+            if card.get("parent") and card["id"].startswith(PREFIX):
                 sampler.post("/v1/unload_lora_adapter", {"lora_name": card["id"]})
         path = self._folder / str(label.adapter)
         sampler.post("/v1/load_lora_adapter", {"lora_name": label.adapter, "lora_path": str(path)})

@@ -1,16 +1,26 @@
 """With unchanged weights, a greedy reply that is cut anywhere equals one that is not."""
 
 import asyncio
+import itertools
 import random
+import string
 
 import numpy as np
 import pytest
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from envlib.pretrained import encode
 from tests.servers import client_for, proxy, publishing
 from tests.support import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
+IN_THE_PROMPT = "</answer>"
+
+
+def prompt_of(rng, length):
+    return encode(
+        TOKENIZER, "".join(rng.choices(string.ascii_letters, k=length)) + IN_THE_PROMPT + rng.choice("abc")
+    )
 
 
 def greedy(client, prompt, max_tokens, stop=()):
@@ -28,10 +38,12 @@ def assert_same(cut, uncut):
 
 def straddling_stop(reply):
     """Text that first appears across two of the reply's tokens, and how many tokens come before that seam."""
-    texts = [TOKENIZER.decode([token]) for token in reply.token_ids]
-    for seam in range(3, len(texts)):
-        stop = texts[seam - 1][-1] + texts[seam][0]
-        if stop.isascii() and stop not in "".join(texts[:seam]):
+    texts = [
+        TOKENIZER.decode(reply.token_ids[:n], skip_special_tokens=True) for n in range(len(reply.token_ids))
+    ]
+    for seam, (before, after) in list(enumerate(itertools.pairwise(texts)))[3:]:
+        stop = after[len(before) - 1 : len(before) + 1]
+        if len(stop) == 2 and stop.isascii() and stop not in before and not after.endswith("\ufffd"):
             return stop, seam
     return None, None
 
@@ -76,10 +88,10 @@ async def test_cuts_at_random_points_change_nothing(backend, server, request):
     with proxy(served.url, cutter(rng, lengths, seen)) as url:
         client = client_for(url)
         for _ in range(5):
-            prompt = rng.choices(range(2, 299), k=rng.choice([3, 140]))
+            prompt = prompt_of(rng, rng.choice([3, 140]))
             uncut = await greedy(direct, prompt, 70)
             assert (uncut.routes is None) == (server == "dense")
-            assert_same(await greedy(client, prompt, 70), uncut)
+            assert_same(await greedy(client, prompt, 70, [IN_THE_PROMPT]), uncut)
             stop, seam = straddling_stop(uncut)
             if stop:
                 stopped, straddled = await greedy(direct, prompt, 70, [stop]), straddled + 1
@@ -96,7 +108,7 @@ async def test_real_swaps_to_the_same_weights_change_nothing(backend, server, re
     publisher = publishing([served.url], served.folder, tmp_path)[1]
     publisher.publish(0)
     client, rng = client_for(served.url), random.Random(1)
-    prompts = [rng.choices(range(2, 299), k=9) for _ in range(4)]
+    prompts = [prompt_of(rng, 9) for _ in range(4)]
     uncut = await asyncio.gather(*(greedy(client, prompt, 500) for prompt in prompts))
     replies = asyncio.gather(*(greedy(client, prompt, 500) for prompt in prompts))
     for version in range(1, 6):

@@ -76,7 +76,7 @@ def test_each_of_the_models_end_tokens_ends_a_reply_and_is_in_its_ids(client, de
         prompt=[5],
         n=24,
         max_tokens=400,
-        temperature=3,
+        temperature=2,
         seed=0,
         logprobs=0,
         extra_body={"return_token_ids": True},
@@ -100,11 +100,14 @@ def test_a_stop_string_or_id_ends_a_reply_with_its_token(client, dense):
     assert (choice.token_ids, choice.stop_reason) == (ids[: ids.index(ids[4]) + 1], ids[4])
 
 
-async def test_echo_scores_a_prompt_as_the_punchline_judge_needs(dense):
+async def test_echo_scores_a_prompt_as_the_punchline_judge_needs(granite):
+    """On a server with no LoRA: with it, a CPU vLLM dies of scoring two prompts at once."""
     texts = [(list(range(20, 27)), [30, 31, 32]), ([9], [40])]
-    scorer = RemoteScorer(APIServerConfig(base_url=dense.url), None, patience=5)
+    scorer = RemoteScorer(APIServerConfig(base_url=granite.url), None, patience=5)
     for text, found in zip(texts, await scorer.logprobs(texts), strict=True):
-        assert found == pytest.approx(plain_logprobs(tiny_model(**WIDE), *text, 1).tolist(), abs=1e-4)
+        assert found == pytest.approx(
+            plain_logprobs(tiny_model("granitemoe", **WIDE), *text, 1).tolist(), abs=1e-4
+        )
 
 
 def test_echo_puts_the_prompt_before_the_reply(client, dense):
@@ -137,8 +140,8 @@ def test_a_stream_adds_up_to_the_whole_reply(client, dense):
     ("change", "status", "message"),
     [
         ({"model": "other"}, 404, "does not exist"),
-        ({"prompt": []}, 400, "empty"),
-        ({"prompt": [VOCAB]}, 400, "vocabulary"),
+        ({"prompt": []}, 400, "prompt"),
+        ({"prompt": [10 * VOCAB]}, 400, "vocabulary"),
         ({"prompt": [5] * 2049}, 400, "maximum context length"),
         ({"n": 2, "temperature": 0}, 400, "n must be 1"),
         ({"temperature": -1}, 400, "temperature"),

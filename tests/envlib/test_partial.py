@@ -67,6 +67,13 @@ def test_a_cut_at_the_last_token_of_the_budget_asks_for_no_more():
     assert (reply.done, reply.completion().finish_reason) == (True, "length")
 
 
+def test_a_stop_string_that_is_not_in_the_reply_does_not_end_it():
+    reply = Reply(PROMPT, 9, ["zz"], decode)
+    for ending in ({}, {"finish_reason": "stop", "stop_reason": "zz"}):
+        reply.add(Piece(token_ids=[70], logprobs=[-1.0], versions=[0], **ending))
+    assert (reply.done, reply.budget) == (False, 7)
+
+
 def test_routes_that_are_too_few_are_refused():
     with pytest.raises(ValueError, match="2 inputs came with routes for 1"):
         Reply(PROMPT, 5, (), decode).add(

@@ -1,6 +1,7 @@
 """Servers that fail, die, come back, or were started wrongly."""
 
 import shutil
+from pathlib import Path
 
 import httpx
 import pytest
@@ -74,6 +75,12 @@ def test_the_wait_for_a_restart_is_bounded_and_says_why(inference_url, tiny_fold
     disturb(model)
     with pytest.raises(DistaffError, match="waits to be restarted, since it holds other weights"):
         publisher.publish(1)
+
+
+def test_a_swap_deletes_only_its_own_files(inference_url, tiny_folder, tmp_path):
+    before = sorted(Path(save_tiny(tmp_path / "weights")).iterdir())
+    publishing([inference_url], tiny_folder, tmp_path)[1].publish(0)
+    assert sorted((tmp_path / "weights").iterdir()) == before
 
 
 def test_a_cache_that_will_not_clear_fails_the_swap(inference_url, tiny_folder, tmp_path):
