@@ -45,7 +45,7 @@ TRAIN_RATE, LOAD_SECONDS = 4000, 1.0
 WARM_UP_STEPS, STEPS = 8, 24
 
 # max_staleness and partial_rollouts
-MODES = [(0, True), (4, False), (1, True), (2, True), (4, True)]
+MODES = [(0, True), (4, False), (1, True), (2, True), (4, True), (8, True)]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from envlib.client import InferenceClient
 from envlib.pretrained import load_tokenizer
 from modellib.loading import load_model, pick_device
 from modellib.routing import Routers
+from trainer.passes import Pass
 from trainer.rows import Row, training_rows
 from trainer.scorer import Scorer
 from trainer.tree import build_tree
@@ -49,7 +50,7 @@ async def sample(url: str, model: str, config: BaseEnvConfig) -> list[ScoredData
 @torch.no_grad()
 def measure(scorer: Scorer, routers: Routers, rows: list[Row], sampled: list[Row]) -> str:
     with routers.recording():
-        ours, used = scorer.logprobs(rows).cpu().numpy(), np.sort(routers.recorded())
+        ours, used = scorer.logprobs(Pass(rows)).cpu().numpy(), np.sort(routers.recorded())
     gap = np.abs(ours - np.concatenate([row.sampler_logprobs for row in rows]))
     paths = build_tree(rows).paths
     same = np.concatenate(

@@ -24,6 +24,7 @@ from envlib.rundir import STORE
 from envlib.settings import load_config
 from modellib.loading import load_model, pick_device
 from trainer.learner import Learner
+from trainer.passes import Pass
 from trainer.tree import build_tree
 
 RECIPE = "hotpotqa"
@@ -57,6 +58,9 @@ class Contender:
         self.learner.step(batch, version=0)  # it reads its metrics back, so a GPU has finished too
         self.seconds.append(round(time.perf_counter() - began, 2))
 
+    def plan(self, batch: list[ScoredDataGroup]) -> list[Pass]:
+        return self.learner.plan(self.learner.rows(batch))
+
     def _hold_gradient(self) -> None:
         self.gradient = [parameter.grad for parameter in self.learner.model.parameters()]
 
@@ -70,8 +74,8 @@ def compare(batch: list[ScoredDataGroup], repeats: int) -> dict[str, object]:
     difference = norm([ours - theirs for ours, theirs in zip(tree.gradient, padded.gradient, strict=True)])
     return {
         "rows": sum(len(group.tokens) for group in batch),
-        "padded_tokens": sum(len(one.rows) * len(one.rows[0].inputs) for one in padded.learner.plan(batch)),
-        "tree_tokens": sum(len(build_tree(one.rows).tokens) for one in tree.learner.plan(batch)),
+        "padded_tokens": sum(len(one.rows) * len(one.rows[0].inputs) for one in padded.plan(batch)),
+        "tree_tokens": sum(len(build_tree(one.rows).tokens) for one in tree.plan(batch)),
         "padded_seconds": padded.seconds,
         "tree_seconds": tree.seconds,
         "speedup": round(median(padded.seconds) / median(tree.seconds), 2),

@@ -24,8 +24,8 @@ FREE = "free"
 """In a key's `Annotated`, says that it may change when a run is resumed."""
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Algorithm = Literal["grpo", "rloo"]
-Aggregation = Literal["token", "episode"]
+Algorithm = Literal["grpo", "rloo", "dr_grpo", "gspo", "cispo"]
+Aggregation = Literal["token", "episode", "constant"]
 Estimator = Literal["k1", "k2", "k3"]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase]
@@ -36,6 +36,11 @@ Listed = BeforeValidator(
 Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+_ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"aggregation": "constant"},
+    "gspo": {"aggregation": "episode", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"clip_low": 1.0, "clip_high": 4.0},
+}
 _NOT_VLLM_ARGS = {
     "--host": "vLLM's control routes take no key, so it stays on loopback",
     "--port": "set inference.port",
@@ -130,10 +135,17 @@ class TrainerConfig(Section):
         description="Tasks that a step may try to fill its batch. It then trains on what it found, and "
         "the run ends if that is nothing. Default: 16 times `groups_per_step`.",
     )
-    algorithm: Annotated[Algorithm, AnyCase] = Field("grpo", description="The advantage: `grpo` or `rloo`.")
-    aggregation: Annotated[Aggregation, AnyCase] = Field(
-        "token", description="What weighs the same in the loss: every `token`, or every `episode`."
+    algorithm: Annotated[Algorithm, AnyCase] = Field(
+        "grpo",
+        description="`grpo`, `rloo`, `dr_grpo`, `gspo` or `cispo`. The last three bring "
+        "[defaults of their own](architecture.md#objectives) for the aggregation and the clip.",
     )
+    aggregation: Annotated[Aggregation, AnyCase] = Field(
+        "token",
+        description="The loss is a mean over every `token`; a mean of each `episode`'s mean; or a mean of "
+        "each episode's sum over a `constant`.",
+    )
+    aggregation_constant: float = Field(1024.0, gt=0, description="That constant, such as the longest reply.")
     updates_per_step: int = Field(
         1, ge=1, description="Optimiser updates that a batch is split into. Clipping acts from the second."
     )
@@ -142,18 +154,47 @@ class TrainerConfig(Section):
     kl_coef: float = Field(0.0, ge=0, description="Weight of the KL to the starting model. 0 loads no copy.")
     kl_estimator: Annotated[Estimator, AnyCase] = Field("k3", description="`k1`, `k2` or `k3`.")
     learning_rate: float = Field(1e-6, ge=0, description="AdamW's learning rate.")
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate rises to its value.")
+    lr_decay: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = Field(
+        "constant", description="After them it stays `constant`, or falls by a `linear` or `cosine` curve."
+    )
+    lr_floor: float = Field(
+        0.0, ge=0, le=1, description="The share of it that is left when `steps` are done."
+    )
+    optimizer: Annotated[Literal["adamw", "adamw_8bit", "paged_adamw_8bit"], AnyCase] = Field(
+        "adamw",
+        description="`adamw`; or with the `[8bit]` extra `adamw_8bit`, or `paged_adamw_8bit`, whose state "
+        "moves to the host when the GPU is full.",
+    )
     betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="AdamW's betas.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay, on matrices only.")
     max_grad_norm: float = Field(1.0, gt=0, description="The gradient is scaled down to this norm.")
     micro_batch_tokens: int | None = Field(
         None,
         ge=1,
-        description="Tokens in one pass, shared ones counted once. A longer row gets a pass to itself. "
-        "Default: 2,048 on a CPU and 16,384 on a GPU.",
+        description="Tokens whose activations exist at one time, shared ones counted once. Longer rows go "
+        "through in chunks. Default: 2,048 on a CPU and 16,384 on a GPU.",
     )
     prefix_tree: bool = Field(True, description="`false` trains on padded rows: slower, and no different.")
     gradient_checkpointing: bool = Field(
         False, description="Compute each layer again in the backward pass, rather than keep its activations."
+    )
+    compile: bool | None = Field(
+        None,
+        description="Compile the layers and the head. Default: on a GPU, for a model with no experts and "
+        "no tensor parallelism.",
+    )
+    ranks: int = Field(
+        1,
+        ge=1,
+        le=1024,
+        description="Trainer processes that `distaff run` starts, on GPUs that count up from `device`. They "
+        "shard the model with FSDP2. Under `torchrun`, its count holds.",
+    )
+    tensor_parallel: int = Field(
+        1,
+        ge=1,
+        description="Ranks that split each layer, and the tokens between layers. It must divide `ranks`.",
     )
     routing_replay: bool = Field(
         False, description="For a mixture-of-experts model: train on the experts that the sampler chose."
@@ -183,13 +224,33 @@ class TrainerConfig(Section):
     checkpoint_every: int = Field(20, ge=1, description="Steps between checkpoints, besides the last.")
     keep_checkpoints: int = Field(2, ge=1, description="Checkpoints kept on disk.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _algorithm_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return _ALGORITHM_DEFAULTS.get(str(given.get("algorithm")).lower(), {}) | given
+
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
+        if self.ranks % self.tensor_parallel:
+            raise ValueError(f"tensor_parallel must divide ranks ({self.ranks})")
+        if self.ranks > 1 and self.optimizer != "adamw":
+            raise ValueError("an 8-bit optimizer is for one rank. Several ranks shard `adamw` instead")
+        if self.tensor_parallel > 1 and (self.lora_rank or not self.prefix_tree):
+            raise ValueError(
+                "tensor_parallel needs the prefix tree, and no LoRA. `ranks` alone works with both"
+            )
         if self.max_tasks_per_step is not None and self.max_tasks_per_step < self.groups_per_step:
             raise ValueError(f"max_tasks_per_step must be at least groups_per_step ({self.groups_per_step})")
         if self.updates_per_step > self.groups_per_step:
             raise ValueError(f"updates_per_step must be at most groups_per_step ({self.groups_per_step})")
         return self
+
+    def gpus(self) -> range:
+        """Those of the ranks, on a machine that has any."""
+        first = int(self.device.partition(":")[2] or 0)
+        return range(first, first + self.ranks * (self.device != "cpu"))
 
 
 class ServerConfig(Section):
@@ -213,6 +274,14 @@ class ServerConfig(Section):
         description="Memory for keys and values. Default: 2; on a GPU, a fifth of it, "
         "or what vLLM's share leaves.",
     )
+    kv_window: int | None = Field(
+        None,
+        ge=1,
+        le=2**24,
+        description="A KV budget: a token attends to this many recent tokens, and to the sinks. The trainer "
+        "does the same. For the embedded server only.",
+    )
+    kv_sinks: int = Field(4, ge=0, le=2**24, description="The first tokens, which a KV budget always keeps.")
 
 
 class InferenceConfig(ServerConfig):
@@ -269,6 +338,8 @@ class InferenceConfig(ServerConfig):
             raise ValueError(f"{self.servers} servers do not fit from port {self.port} up")
         if self.transfer == "nccl" and self.colocate:
             raise ValueError("NCCL cannot send within one GPU. With `colocate`, use `transfer: files`")
+        if self.backend == "vllm" and self.kv_window:
+            raise ValueError("vLLM has no KV budget. Leave kv_window out, or use `backend: embedded`")
         if self.backend != "vllm" and not self.urls:
             for key in ("tensor_parallel", "memory_share", "transfer", "vllm_args"):
                 if getattr(self, key) != type(self).model_fields[key].default:
@@ -336,13 +407,14 @@ class RunConfig(Section):
         if self.inference.transfer == "nccl" and self.trainer.lora_rank:
             raise ValueError("a LoRA adapter travels as a file: leave inference.transfer out")
         own = self.inference
+        if own.kv_window and not self.trainer.prefix_tree:
+            raise ValueError("inference.kv_window needs trainer.prefix_tree")
         if own.transfer == "nccl" and not own.urls and any(map(self.shares_a_gpu, range(own.servers))):
             raise ValueError("NCCL cannot send within one GPU. Leave the trainer's out of inference.gpus")
         return self
 
     def shares_a_gpu(self, server: int) -> bool:
-        device = self.trainer.device
-        return device != "cpu" and int(device.partition(":")[2] or 0) in self.inference.gpus_of(server)
+        return bool(set(self.trainer.gpus()) & set(self.inference.gpus_of(server)))
 
     def required_model(self) -> str:
         if not self.model:

@@ -3,11 +3,13 @@
 import argparse
 import importlib.metadata
 import importlib.util
+import os
 from pathlib import Path
 
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
 from envlib.errors import DistaffError, command
 from envlib.settings import load_config, validate
+from trainer.seat import Seat
 
 BY_HAND_DIR = Path("runs/manual")
 
@@ -44,7 +46,9 @@ def _infer(args: argparse.Namespace) -> None:
 def _train(args: argparse.Namespace) -> None:
     from launcher.roles import run_trainer
 
-    run_trainer(load_config(args.config, args.set), args.run_dir)
+    seat = Seat.from_torchrun()
+    overrides = [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if seat else args.set
+    run_trainer(load_config(args.config, overrides), args.run_dir, supervised=False, seat=seat)
 
 
 def _parser() -> argparse.ArgumentParser:

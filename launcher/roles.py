@@ -15,6 +15,7 @@ from pathlib import Path
 from envlib.config import API_PORT, INFERENCE_PORT, RunConfig, ServerConfig
 from envlib.errors import command
 from envlib.pretrained import model_folder
+from trainer.seat import Seat
 
 
 def run_inference(model: str, config: ServerConfig, routes: bool) -> None:
@@ -28,11 +29,11 @@ def run_inference(model: str, config: ServerConfig, routes: bool) -> None:
         serve_inference(model, config, routes, listener)
 
 
-def run_trainer(config: RunConfig, run_dir: Path | None, supervised: bool = False) -> None:
+def run_trainer(config: RunConfig, run_dir: Path | None, supervised: bool, seat: Seat | None) -> None:
     _prepare_torch()
     from trainer.loop import train
 
-    train(config, run_dir, supervised)
+    train(config, run_dir, supervised, seat)
 
 
 def _prepare_torch() -> None:
@@ -79,7 +80,11 @@ def _child(role: str, *names: str) -> None:
     elif role == "infer":
         _run_server(config, int(names[0]) if names else 0)
     elif role == "train":
-        run_trainer(config, run_dir, given["owns_servers"])
+        rank = int(names[0]) if names else 0
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if config.inference.transfer != "nccl":  # else a server may be on another machine
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        run_trainer(config, run_dir, given["owns_servers"], Seat(rank, rank, given["meeting"]))
     else:
         _run_env(config, *names)
 

@@ -1,6 +1,7 @@
 """`distaff run`: check the config, start the four kinds of process, and watch them to the end."""
 
 import json
+import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +21,7 @@ from launcher.servers import Servers
 from launcher.supervisor import Child, Supervisor
 from launcher.vllm import find_python
 from server.hosting import listen
+from trainer.seat import RANK_LOST
 
 WATCH_SECONDS = 0.25
 
@@ -35,10 +37,15 @@ def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
     run_dir = run_dir or Path("runs") / (source.stem + (f"-seed{config.seed}" if config.seed else ""))
     if source.resolve() == (run_dir / CONFIG).resolve() and not (run_dir / "logs").exists():
         raise DistaffError(f"the run would write its own {CONFIG} over {source}. Give another --run-dir")
-    greeting = json.dumps(
-        {"config": served.model_dump(mode="json"), "run_dir": str(run_dir), "owns_servers": starts_servers}
-    )
-    with exclusive(run_dir, "run"):
+    with exclusive(run_dir, "run"), tempfile.TemporaryDirectory(prefix="distaff-") as scratch:
+        greeting = json.dumps(
+            {
+                "config": served.model_dump(mode="json"),
+                "run_dir": str(run_dir),
+                "owns_servers": starts_servers,
+                "meeting": f"file://{scratch}/ranks",  # torch's TCP store would listen on every address
+            }
+        )
         moved_to = save_config(run_dir, config, envs)
         progress = Progress(run_dir, config.trainer)
         if moved_to:
@@ -50,9 +57,10 @@ def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
                 servers = Servers(supervisor, served.inference_urls if starts_servers else [], progress.say)
                 for env in envs:
                     supervisor.start(f"the environment {env}", "env", env)
-                reason = _watch(
-                    supervisor, servers, supervisor.start("the trainer", "train"), served, progress
-                )
+                trainer = supervisor.start("the trainer", "train")
+                for rank in range(1, config.trainer.ranks):
+                    supervisor.start(f"rank {rank} of the trainer", "train", str(rank))
+                reason = _watch(supervisor, servers, trainer, served, progress)
         except KeyboardInterrupt:
             progress.say(f"Stopped. The same command resumes the run in {run_dir}")
             raise
@@ -68,6 +76,10 @@ def _watch(
             exited = [
                 one for one in supervisor.children if not servers.owns(one) and one.process.poll() is not None
             ]
+            if sum(one.process.returncode == RANK_LOST for one in exited) < config.trainer.ranks:
+                exited = [
+                    one for one in exited if one.process.returncode != RANK_LOST
+                ]  # the cause is to come
             status = _status(api)
             progress.update(status)
             for warning in supervisor.warnings():

@@ -4,60 +4,86 @@ The model is called with `layout=...`, and each of its attention layers hands ov
 The sampler's layout reads a KV cache; the trainer's is a prefix tree.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from envlib.errors import first_line
+from envlib.errors import DistaffError, first_line
+from modellib.reach import EVERYTHING, Reach
 
 QUERY_BLOCK = 256
 
 
 class Layout(Protocol):
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, reach: Reach
     ) -> Tensor:
         """All tensors, and the result, are [1, heads, packed tokens, width]."""
 
 
-def attend_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+def attend_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None, reach: Reach) -> Tensor:
     """Causal attention for the last tokens of one sequence.
 
     query [1, heads, n, width]; key and value [1, key heads, length, width], ending with the same n tokens.
     """
+    attend: Callable[..., Tensor] = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
     length = key.shape[2]
-    first = length - query.shape[2]
-    if first == 0 and (window is None or window >= length):
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    # Blocks of queries keep the mask linear in the length, and skip most of what it would hide.
-    origin = max(1024, 1 << length.bit_length())
-    band = _band(origin, window, query.dtype, query.device)
+    end = length - query.shape[2]
+    if end == 0 and length <= reach.size:
+        return attend(query, key, value, is_causal=True)
+    # Blocks of queries skip most of what the mask would hide.
     outputs = []
     for block in query.split(QUERY_BLOCK, dim=2) if query.shape[2] > QUERY_BLOCK else [query]:
-        start, end = 0 if window is None else max(0, first - window + 1), first + block.shape[2]
-        mask = band[: block.shape[2], origin - first + start : origin - first + end]
-        if mask.is_cuda:
-            mask = mask.clone()  # fused kernels need it aligned
-        seen = (key, value) if end - start == length else (key[:, :, start:end], value[:, :, start:end])
-        outputs.append(scaled_dot_product_attention(block, *seen, mask, scale=scale, enable_gqa=True))
-        first = end
+        count = block.shape[2]
+        recent, end = end - reach.window + 1, end + count
+        seen = [_within(whole, reach.sinks, recent, end) for whole in (key, value)]
+        if end > reach.size or block.is_cuda:
+            outputs.append(
+                attend(block, *seen, _mask(count, seen[0].shape[2], reach, block.dtype, block.device))
+            )
+        else:
+            outputs.append(attend(block.flip(2), *seen, _flipped_causal(count, end, block.dtype)).flip(2))
     return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
 
+def _within(whole: Tensor, sinks: int, start: int, end: int) -> Tensor:
+    """The first `sinks` tokens, and those from `start` to `end`."""
+    if start <= sinks:
+        return whole if end == whole.shape[2] else whole[:, :, :end]
+    return (
+        torch.cat([whole[:, :, :sinks], whole[:, :, start:end]], dim=2) if sinks else whole[:, :, start:end]
+    )
+
+
 @lru_cache(maxsize=16)
-def _band(origin: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The additive mask of a block of queries that begins at `origin`. Any other is a slice of it."""
+def _mask(count: int, length: int, reach: Reach, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Additive, for the last `count` of `length` tokens. The layers share it, as each keeps its mask."""
     with torch.inference_mode(False):
-        keys = torch.arange(origin + QUERY_BLOCK, device=device)
-        distance = keys[origin:, None] - keys
-        hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-        return torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill(hidden, -torch.inf)
+        keys = torch.arange(length, device=device)
+        queries = keys[-count:, None]
+        seen = (keys <= queries) & reach.covers(queries, keys)
+        return torch.zeros(seen.shape, dtype=dtype, device=device).masked_fill(~seen, -torch.inf)
 
 
+def _flipped_causal(count: int, length: int, dtype: torch.dtype) -> Tensor:
+    """With the last query first, each row of a causal mask is the one before, shifted. One line holds all."""
+    middle = 1 << length.bit_length()
+    return _step_down(middle, dtype).as_strided((count, length), (1, 1), middle - length)
+
+
+@lru_cache
+def _step_down(zeros: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return pad(torch.zeros(zeros, dtype=dtype), (0, QUERY_BLOCK), value=-torch.inf)
+
+
+# Layouts differ from pass to pass, and compile their own kernels.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _hand_over(
     module: Any,
     query: Tensor,
@@ -68,9 +94,10 @@ def _hand_over(
     layout: Layout,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    output = layout.attend(
-        module.layer_idx, query, key, value, options.get("scaling"), options.get("sliding_window")
-    )
+    reach, own = getattr(module, "kv_budget", EVERYTHING), options.get("sliding_window")
+    if own and own <= reach.window:
+        reach = Reach(own)
+    output = layout.attend(module.layer_idx, query, key, value, options.get("scaling"), reach)
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -94,11 +121,11 @@ class _Fork:
     SECOND = (0, 1, 2, 5, 6, 7)
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, reach: Reach
     ) -> Tensor:
         path = list(self.SECOND)
-        first = attend_last(query[:, :, :5], key[:, :, :5], value[:, :, :5], scale, window)
-        second = attend_last(query[:, :, 5:], key[:, :, path], value[:, :, path], scale, window)
+        first = attend_last(query[:, :, :5], key[:, :, :5], value[:, :, :5], scale, reach)
+        second = attend_last(query[:, :, 5:], key[:, :, path], value[:, :, path], scale, reach)
         return torch.cat([first, second], dim=2)
 
 
@@ -123,3 +150,14 @@ def enable_layouts(model: Any) -> str | None:
         reason = first_line(error)
     model.set_attn_implementation(stock if reason else "distaff")
     return reason
+
+
+def keep_to_budget(model: Any, budget: Reach, unpackable: str | None) -> None:
+    """A layer whose own window is no larger keeps that. `unpackable` is what `enable_layouts` said."""
+    if unpackable and budget != EVERYTHING:
+        raise DistaffError(
+            f"this model cannot have a KV budget, as {unpackable}. Leave inference.kv_window out"
+        )
+    for module in model.modules():
+        if hasattr(module, "layer_idx"):
+            module.kv_budget = budget

@@ -21,9 +21,10 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or not (
-        inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel()
-    ):
+    plain = (
+        type(inputs) is Tensor and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+    )
+    if not (plain and inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel()):
         return nn.Linear.forward(layer, inputs)
     product = _Product.apply if torch.is_grad_enabled() else _product
     outputs = product(inputs, layer.weight)

@@ -1,4 +1,7 @@
-"""Attention over a prefix tree, with no mask that is quadratic in the whole pass."""
+"""Attention over a prefix tree, with no mask that is quadratic in the whole pass.
+
+A layout's queries are a span of the tree's nodes. Its keys and values are all the nodes up to the span's end.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,78 +11,97 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
-from modellib.attention import attend_last
+from modellib.attention import Layout, attend_last
+from modellib.reach import Reach
 from trainer.tree import Tree
 
 FLEX_BLOCK = 128
+MOST_CAUSAL_CALLS = 16
+"""On a GPU, more calls than this for a layer would keep it waiting for the host."""
 
 
 class BranchLayout:
     """One fused call for each branch, over its own path. For CPUs, where FlexAttention has no backward."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.tokens = torch.as_tensor(tree.tokens, device=device)
-        self.depths = torch.as_tensor(tree.depths, device=device)
-        paths = [path for path, added in zip(tree.paths, tree.added, strict=True) if added]
-        self._added, self._lengths = [added for added in tree.added if added], [len(path) for path in paths]
+    def __init__(self, tree: Tree, span: range, device: torch.device) -> None:
+        counts, paths = zip(*tree.branches(span), strict=True)
+        self._counts, self._lengths = list(counts), [len(path) for path in paths]
         self._paths = torch.as_tensor(np.concatenate(paths), device=device)
+        self._unbranched = len(paths[0]) == span.stop
+        self._whole = len(span) == len(tree.tokens)
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, reach: Reach
     ) -> Tensor:
-        if len(self._added) == 1:
-            return attend_last(query, key, value, scale, window)
-        # One gather and one split for all branches: the backward of each slice would fill a whole pass.
-        keys, values = (
-            whole[0].transpose(0, 1).index_select(0, self._paths).split(self._lengths)
-            for whole in (key, value)
-        )
-        queries = query[0].transpose(0, 1).split(self._added)
-        outputs = []
-        for branch in zip(queries, keys, values, strict=True):
-            own, seen_keys, seen_values = (part.transpose(0, 1)[None] for part in branch)
-            outputs.append(attend_last(own, seen_keys, seen_values, scale, window).transpose(1, 2))
+        if self._unbranched:
+            return attend_last(query, key, value, scale, reach)
+
+        def attend(*parts: Tensor) -> Tensor:
+            own, seen_keys, seen_values = (part.transpose(0, 1)[None] for part in parts)
+            return attend_last(own, seen_keys, seen_values, scale, reach).transpose(1, 2)
+
+        def gather_and_attend(own: Tensor, keys: Tensor, values: Tensor, path: Tensor) -> Tensor:
+            return attend(own, keys.index_select(0, path), values.index_select(0, path))
+
+        query, key, value = (whole[0].transpose(0, 1) for whole in (query, key, value))
+        queries = query.split(self._counts)
+        if self._whole:
+            # One gather and one split for all branches: the backward of each slice would fill a whole pass.
+            keys, values = (whole.index_select(0, self._paths).split(self._lengths) for whole in (key, value))
+            outputs = list(map(attend, queries, keys, values))
+        else:
+            # A chunk's paths can be far longer than it is, so their copies are not kept.
+            outputs = [
+                checkpoint(gather_and_attend, own, key, value, path, use_reentrant=False)
+                for own, path in zip(queries, self._paths.split(self._lengths), strict=True)
+            ]
         return torch.cat(outputs, dim=1).transpose(1, 2)
 
 
 class FlexLayout:
-    """One block-sparse kernel for the whole tree. For GPUs."""
+    """One block-sparse kernel for the whole span, whose ends are multiples of `FLEX_BLOCK`. For GPUs."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        count = len(tree.tokens)
-        padding = np.arange(count, -(-count // FLEX_BLOCK) * FLEX_BLOCK)  # tokens that see only themselves
-        self.tokens = torch.as_tensor(np.pad(tree.tokens, (0, len(padding))), device=device)
-        self.depths = torch.as_tensor(np.pad(tree.depths, (0, len(padding))), device=device)
-        self._ends = torch.as_tensor(np.concatenate([tree.subtree_end, padding + 1]), device=device)
-        self._masks: dict[int | None, BlockMask] = {}
+    def __init__(self, tree: Tree, span: range, device: torch.device) -> None:
+        self._span = span
+        self._depths = torch.as_tensor(tree.depths[: span.stop], device=device)
+        self._ends = torch.as_tensor(tree.subtree_end[: span.stop], device=device)
+        self._masks: dict[Reach, BlockMask] = {}
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, reach: Reach
     ) -> Tensor:
-        if window not in self._masks:
-            self._masks[window] = self._block_mask(window)
+        if reach not in self._masks:
+            self._masks[reach] = self._block_mask(reach)
         attention: Any = _compiled(flex_attention, None) if query.is_cuda else flex_attention
         # Under autocast, rotary embeddings leave queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        return attention(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True)
+        return attention(query, key, value, block_mask=self._masks[reach], scale=scale, enable_gqa=True)
 
-    def _block_mask(self, window: int | None) -> BlockMask:
-        ends, depths = self._ends, self.depths
+    def _block_mask(self, reach: Reach) -> BlockMask:
+        ends, depths = self._ends, self._depths
+        # Tensors, since the kernel would be compiled again for each new number.
+        first, window, sinks = (ends.new_tensor(n) for n in (self._span.start, reach.window, reach.sinks))
 
-        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            ancestor = (key <= query) & (query < ends[key])
-            return ancestor if window is None else ancestor & (depths[query] - depths[key] < window)
+        def ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query + first) & (query + first < ends[key])
+
+        def within_reach(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            near = (depths[query + first] - depths[key] < window) | (depths[key] < sinks)
+            return ancestor(batch, head, query, key) & near
 
         # With static shapes this takes minutes to compile at 10,000 tokens.
         create = _compiled(create_block_mask, True) if ends.is_cuda else create_block_mask
-        return create(sees, None, None, len(ends), len(ends), device=ends.device)
+        sees = ancestor if reach.size >= len(ends) else within_reach
+        return create(sees, None, None, len(self._span), len(ends), device=ends.device)
 
 
-def layout_for(tree: Tree, device: torch.device) -> BranchLayout | FlexLayout:
-    """A tree of one branch is plain causal attention, which beats FlexAttention."""
-    branches = sum(1 for added in tree.added if added)
-    return FlexLayout(tree, device) if device.type == "cuda" and branches > 1 else BranchLayout(tree, device)
+def layout_for(tree: Tree, span: range, device: torch.device) -> Layout:
+    """A few whole rows that share nothing are plain causal attention, which beats FlexAttention."""
+    branches = tree.branches(span)
+    causal = len(branches) <= MOST_CAUSAL_CALLS and all(count == len(path) for count, path in branches)
+    return (FlexLayout if device.type == "cuda" and not causal else BranchLayout)(tree, span, device)
 
 
 @cache

@@ -3,31 +3,33 @@
 import json
 import os
 import shutil
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from envlib.errors import DistaffError, first_line
 from envlib.rundir import checkpoint_path, list_checkpoints
-from trainer.lora import ADAPTER_FILE, adapter_tensors, save_adapter
+from trainer.learner import Learner
+from trainer.lora import ADAPTER_FILE, adapter_tensors, lora_settings, save_adapter
+from trainer.optimizer import load_moments, moment_files
+from trainer.sharding import full_state
 
 FORMAT = 1
 ADAPTER_FORMAT = 2
 """It holds a LoRA adapter in place of the model, and its state has the key `lora`."""
+SPLIT_FORMAT = 3
+"""Its optimiser has 8 bits, or a file for each rank: see the keys `optimizer_bits` and `optimizer_files`."""
 STATE = "trainer_state.json"
-OPTIMIZER = (
-    "optimizer/state.safetensors"  # in a folder, as model loaders read every .safetensors beside theirs
-)
+OPTIMIZER = "optimizer"  # a folder, as model loaders read every .safetensors beside theirs
 
 
 def read_step(checkpoint: Path, model_name: str, lora: dict[str, Any] | None = None) -> int:
     try:
         state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
-        if state["format"] > ADAPTER_FORMAT:
+        if state["format"] > SPLIT_FORMAT:
             raise DistaffError(
                 f"{checkpoint} has format {state['format']}, which is newer than this Distaff. Upgrade it"
             )
@@ -57,50 +59,40 @@ def load_adapter(checkpoint: Path, model: Any) -> None:
         raise _damaged(checkpoint, error) from None
 
 
-def load_optimizer(checkpoint: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Restores the moments. The learning rate and the other settings stay the config's."""
+def load_optimizer(checkpoint: Path, learner: Learner) -> None:
+    """Whatever the number of ranks that saved it."""
+    state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
+    if (bits := state.get("optimizer_bits", 32)) != _bits(learner):
+        raise DistaffError(
+            f"{checkpoint} has an optimiser of {bits} bits, but trainer.optimizer is now "
+            f"{learner.config.optimizer}. Change it back, or give another --run-dir"
+        )
     try:
-        tensors = load_file(checkpoint / OPTIMIZER)
-    except (OSError, SafetensorError) as error:
+        files = moment_files(checkpoint / OPTIMIZER, state.get("optimizer_files", 1))
+        load_moments(files, learner.model, learner.optimizer)
+    except (OSError, SafetensorError, AttributeError, KeyError, TypeError) as error:
         raise _damaged(checkpoint, error) from None
-    ordered = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    numbers = {id(parameter): number for number, parameter in enumerate(ordered)}
-    state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        name, _, part = key.rpartition("/")
-        state[numbers[id(model.get_parameter(name))]][part] = tensor
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
 
 
-def save(
-    run_dir: Path,
-    step: int,
-    model_name: str,
-    model: Any,
-    tokenizer: Any,
-    optimizer: torch.optim.Optimizer,
-    lora: dict[str, Any] | None = None,
-) -> None:
-    """The folder gets its name only once all of it is on disk."""
-    final = checkpoint_path(run_dir, step)
+def save(run_dir: Path, step: int, model_name: str, learner: Learner, tokenizer: Any) -> None:
+    """The folder gets its name only once all of it is on disk. It has the oldest format that can hold it."""
+    final, lora = checkpoint_path(run_dir, step), lora_settings(learner.config)
     partial = final.with_name(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    (partial / OPTIMIZER).parent.mkdir(parents=True)
-    moments = {
-        f"{name}/{part}": tensor
-        for name, parameter in model.named_parameters()
-        for part, tensor in optimizer.state.get(parameter, {}).items()
-    }
+    (partial / OPTIMIZER).mkdir(parents=True)
     try:
-        if lora:
-            save_adapter(model, partial)
-        else:
-            model.save_pretrained(partial)
+        learner.save_moments(partial / OPTIMIZER)
+        (save_adapter if lora else _save_model)(learner.model, learner.weights("cpu", torch.float32), partial)
         tokenizer.save_pretrained(partial)
-        save_file(moments, partial / OPTIMIZER)
     except SafetensorError as error:
         raise DistaffError(f"the checkpoint {final} could not be written: {error}") from None
-    kind = {"format": ADAPTER_FORMAT, "lora": lora} if lora else {"format": FORMAT}
+    kind: dict[str, Any] = {"format": ADAPTER_FORMAT, "lora": lora} if lora else {"format": FORMAT}
+    if learner.ranks.size > 1 or _bits(learner) == 8:
+        kind |= {
+            "format": SPLIT_FORMAT,
+            "optimizer_bits": _bits(learner),
+            "optimizer_files": learner.ranks.size,
+        }
     (partial / STATE).write_text(json.dumps(kind | {"step": step, "model": model_name}))
     for path in [*partial.rglob("*"), partial]:
         _sync(path)
@@ -114,6 +106,14 @@ def prune(run_dir: Path, keep: int) -> None:
         doomed = old.with_name(".pruned")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(old.rename(doomed))
+
+
+def _save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    model.save_pretrained(folder, state_dict=full_state(model, weights))
+
+
+def _bits(learner: Learner) -> int:
+    return 32 if learner.config.optimizer == "adamw" else 8
 
 
 def _sync(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +14,7 @@ from envlib.pieces import FIXED_FIELDS
 from envlib.pretrained import encode, model_folder
 from envlib.routes import decode_routes
 from envlib.transport import Refused
+from modellib.reach import EVERYTHING, Reach, kv_budget
 from modellib.routing import is_moe
 from trainer.agreement import PROBE
 from trainer.learner import Learner
@@ -43,6 +45,7 @@ def check_settings(sampler: Sampler, config: RunConfig, model: Any, tokenizer: A
     """Before the server is touched."""
     _check_model(sampler, config.required_model())
     _check_tokenizer(sampler, config.required_model(), tokenizer)
+    _check_budget(sampler, kv_budget(config.inference))
     if sampler.is_vllm and sampler.info and (flags := _missing_flags(sampler, config, model)):
         raise DistaffError(
             f"{sampler.url} cannot be trained against as it is. Start it with {'; and '.join(flags)}"
@@ -125,6 +128,18 @@ def _check_tokenizer(sampler: Sampler, name: str, tokenizer: Any) -> None:
         flag = "--tokenizer" if sampler.is_vllm else "--model"
         raise DistaffError(
             f"{sampler.url} has another tokenizer than the trainer. Start it with {flag} {name}"
+        )
+
+
+def _check_budget(sampler: Sampler, ours: Reach) -> None:
+    """The probe is too short to show a difference."""
+    if Reach(**sampler.setting("kv_budget") or asdict(EVERYTHING)) != ours:
+        flags = (
+            "no --kv-window" if ours == EVERYTHING else f"--kv-window {ours.window} --kv-sinks {ours.sinks}"
+        )
+        raise DistaffError(
+            f"{sampler.url} has another KV budget than inference.kv_window and kv_sinks give the trainer. "
+            f"Use `distaff infer` with {flags}"
         )
 
 

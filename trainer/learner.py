@@ -1,94 +1,85 @@
 """One training step: a batch of groups in, updated weights and their metrics out."""
 
+import gc
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from envlib.config import TrainerConfig
 from envlib.group import ScoredDataGroup
 from modellib.loading import pick_dtype
-from modellib.routing import Routers
+from modellib.reach import EVERYTHING, Reach
+from modellib.routing import Routers, is_moe
+from trainer.layers import compile_layers, recompute_layers
 from trainer.lora import adapter_off
-from trainer.maths import kl, policy_loss
-from trainer.recompute import recompute_layers
+from trainer.maths import learning_rate
+from trainer.memory import PASS_TOKENS, is_out_of_memory
+from trainer.objective import Means, pass_loss
+from trainer.optimizer import clip_gradient, make_optimizer, save_moments
+from trainer.passes import Pass
+from trainer.ranks import Ranks
 from trainer.rows import Row, row_to_score, training_rows
 from trainer.scorer import Scorer
+from trainer.sharding import shard, sum_partial_gradients, whole
 
 log = logging.getLogger("distaff")
 
-PASS_TOKENS = {"cpu": 2048, "cuda": 16384}
+T = TypeVar("T")
+Before = dict[Row, Tensor]
+"""Rows' log-probabilities from before the step. The first update needs no extra pass for them."""
 
-
-@dataclass
-class Pass:
-    rows: list[Row]
-    old: Tensor | None = None
-    """Log-probabilities from before the step. The first update needs no extra pass for them."""
-
-
-class Means:
-    """Running means by name."""
-
-    def __init__(self) -> None:
-        self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-
-    def add(self, name: str, values: Tensor) -> None:
-        self._totals[name][0] += values.detach().sum().item()
-        self._totals[name][1] += values.numel()
-
-    def count(self, name: str) -> float:
-        return self._totals[name][1]
-
-    def result(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._totals.items() if count}
+FEWEST_TOKENS = 128
 
 
 class Learner:
     """`model` has the fp32 master weights. `reference` is the starting model, for a KL term.
 
     With LoRA the model has its adapter already, and is its own reference with that turned off.
+    With several ranks, each has a learner, and all must make the same calls in the same order.
     """
 
-    def __init__(self, model: Any, config: TrainerConfig, reference: Any = None) -> None:
-        self.model, self.config = model, config
-        self.dtype = pick_dtype(config.dtype, model.device)
+    def __init__(
+        self,
+        model: Any,
+        config: TrainerConfig,
+        reference: Any = None,
+        kv_budget: Reach = EVERYTHING,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.model, self.config, self.ranks = model, config, ranks or Ranks(model.device)
+        self.dtype = pick_dtype(config.dtype, self.ranks.device)
         self.routers = Routers(model) if config.routing_replay else None
-        self._policy = Scorer(model, self.dtype, config.prefix_tree, self.routers)
+        self.budget = config.micro_batch_tokens or PASS_TOKENS[self.ranks.device.type]
+        self._policy = Scorer(model, self.dtype, config.prefix_tree, self.routers, kv_budget, self.ranks)
         self._reference = self._policy if reference is model else None
         if reference is not None and reference is not model:
-            self._reference = Scorer(reference, self.dtype, self._policy.uses_tree)
-        if config.gradient_checkpointing:
-            recompute_layers(model, self.routers)
-        self._budget = config.micro_batch_tokens or PASS_TOKENS[model.device.type]
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": config.weight_decay},
-                {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
-            ],
-            lr=config.learning_rate,
-            betas=config.betas,
-            fused=True,
-        )
+            self._reference = Scorer(
+                reference, self.dtype, self._policy.uses_tree, None, kv_budget, self.ranks
+            )
+            self._prepare(self._reference.requires_grad_(False))
+        self._prepare(self._policy)
+        self.optimizer = make_optimizer(model, config)
 
     def step(self, groups: Sequence[ScoredDataGroup], version: int) -> dict[str, float]:
         """Train on a batch. `version` is that of the weights now, by which tokens are fresh or stale."""
-        count = min(self.config.updates_per_step, len(groups))
-        updates = [self.plan(groups[index::count]) for index in range(count)]
-        with torch.no_grad():
-            for later in (one for passes in updates[1:] for one in passes):
-                later.old = self._policy.logprobs(later.rows)
+        config, count = self.config, min(self.config.updates_per_step, len(groups))
+        updates = [self.rows(groups[index::count]) for index in range(count)]
+        rate, budget = learning_rate(config, version), self.budget
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        before = [{}, *(self._retrying(partial(self._before, rows)) for rows in updates[1:])]
         means, skipped = Means(), 0
-        for passes in updates:
-            loss = self.backward(passes, version, means)
-            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm)
+        for rows, old in zip(updates, before, strict=True):
+            loss, measured = self._retrying(partial(self.backward, rows, version, old))
+            means.absorb(measured)
+            norm = clip_gradient(self.optimizer, config.max_grad_norm)
             if norm.isfinite():
                 self.optimizer.step()
                 means.add("train/loss", loss)
@@ -97,61 +88,91 @@ class Learner:
                 log.warning("an update was skipped, because its gradient is not finite")
                 skipped += 1
             self.optimizer.zero_grad()
-        fresh = {"train/fresh_tokens": means.count("train/logprob_gap")}
-        return means.result() | fresh | ({"train/skipped_updates": skipped} if skipped else {})
+        metrics, counts = means.result(self.ranks)
+        metrics |= {"train/fresh_tokens": counts["train/logprob_gap"], "train/learning_rate": rate}
+        metrics |= {"train/micro_batch_tokens": self.budget} if self.budget < budget else {}
+        return metrics | ({"train/skipped_updates": skipped} if skipped else {})
 
-    @torch.no_grad()
     def score(self, tokens: list[int], start: int, temperature: float) -> list[float]:
         """The log-probabilities of `tokens[start:]`, as a step would compute them."""
-        return self._policy.logprobs([row_to_score(tokens, start, temperature)]).tolist()
+        with torch.compiler.set_stance("force_eager") if self._compiles() else nullcontext():
+            return self._policy.logprobs(Pass([row_to_score(tokens, start, temperature)])).tolist()
 
-    def plan(self, groups: Sequence[ScoredDataGroup]) -> list[Pass]:
-        rows = training_rows(
-            groups, self.config.algorithm, self.config.aggregation, self.config.routing_replay
+    def weights(self, device: str, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The trained parameters, whole. Only rank 0 keeps them."""
+        trained = ((name, whole(one)) for name, one in self.model.named_parameters() if one.requires_grad)
+        return {name: tensor.to(device, dtype) for name, tensor in trained if self.ranks.rank == 0}
+
+    def save_moments(self, folder: Path) -> None:
+        save_moments(folder, self.model, self.optimizer, self.ranks)
+
+    def rows(self, groups: Sequence[ScoredDataGroup]) -> list[Row]:
+        own = self.config
+        return training_rows(
+            groups, own.algorithm, own.aggregation, own.routing_replay, own.aggregation_constant
         )
-        return [Pass(part) for part in self._policy.passes(rows, self._budget)]
 
-    def backward(self, passes: list[Pass], version: int, means: Means) -> Tensor:
+    def plan(self, rows: list[Row]) -> list[Pass]:
+        """This rank's passes. The same rows always give the same plan."""
+        return [passes[self.ranks.data_rank] for passes in self._policy.rounds(rows, self.budget)]
+
+    def backward(self, rows: list[Row], version: int, before: Before | None = None) -> tuple[Tensor, Means]:
         """Add one update's gradient to the model, a pass at a time, and return its loss."""
-        config, total = self.config, torch.zeros((), device=self.model.device)
-        for one in passes:
-            reference = self._reference_logprobs(one.rows)
-            new = self._policy.logprobs(one.rows)
-            old = new.detach() if one.old is None else one.old
-            sampler = self._per_token(one.rows, "sampler_logprobs")
-            known = ~sampler.isnan()  # without the sampler's values there can be no off-policy correction
-            advantage = self._per_token(one.rows, "advantage")
-            losses = policy_loss(
-                new, old, sampler.where(known, old), advantage, config.clip_low, config.clip_high
+        total, means = torch.zeros((), device=self.ranks.device), Means()
+
+        def loss(own: list[Row], reference: Tensor | None, new: Tensor, entropy: Tensor) -> Tensor:
+            old = torch.cat([before[row] for row in own]) if before else None
+            value = pass_loss(
+                self.config, own, version, means, new=new, entropy=entropy, old=old, reference=reference
             )
-            if reference is not None:
-                divergence = kl(new, reference, config.kl_estimator)
-                losses = losses + config.kl_coef * divergence
-                means.add("train/kl", divergence)
-            loss = (losses * self._per_token(one.rows, "weight")).sum()
-            loss.backward()
-            total += loss.detach()
+            total.add_(value.detach())
+            return value * self.ranks.data_size  # FSDP takes the mean of the ranks' gradients
 
-            gap, ratio = (old - sampler).abs(), (new.detach() - old).exp()
-            fresh = self._per_token(one.rows, "versions") == version
-            means.add("train/logprob_gap", gap[known & fresh])
-            means.add("train/logprob_gap_stale", gap[known & ~fresh])
-            clipped = torch.where(advantage > 0, ratio > 1 + config.clip_high, ratio < 1 - config.clip_low)
-            means.add("train/clip_fraction", clipped & (advantage != 0))
-            for row in one.rows if config.routing_replay else []:
-                replayed = torch.arange(len(row.inputs)) < (0 if row.routes is None else len(row.routes))
-                means.add("train/replayed_share", replayed)
-        return total
+        for one in self.plan(rows):
+            self._policy.backward(one, partial(loss, one.rows, self._reference_logprobs(one)))
+        sum_partial_gradients(self.model, self.ranks)
+        return self.ranks.total(total), means
 
-    @torch.no_grad()
-    def _reference_logprobs(self, rows: list[Row]) -> Tensor | None:
+    def _before(self, rows: list[Row]) -> Before:
+        found: Before = {}
+        for one in self.plan(rows):
+            lengths = [len(row.places) for row in one.rows]
+            found.update(zip(one.rows, self._policy.logprobs(one).split(lengths), strict=True))
+        return found
+
+    def _reference_logprobs(self, one: Pass) -> Tensor | None:
         if self._reference is None:
             return None
         with adapter_off(self.model) if self._reference is self._policy else nullcontext():
+            # It chooses its own experts.
             return self._reference.logprobs(
-                [replace(row, routes=None) for row in rows]
-            )  # it has its own experts
+                replace(one, rows=[replace(row, routes=None) for row in one.rows])
+            )
 
-    def _per_token(self, rows: list[Row], field: str) -> Tensor:
-        values = np.concatenate([np.broadcast_to(getattr(row, field), row.places.shape) for row in rows])
-        return torch.as_tensor(values, dtype=torch.float32, device=self.model.device)
+    def _retrying(self, work: Callable[[], T]) -> T:
+        """Out of memory, begin again with passes of half the size. Other ranks could not follow that."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.ranks.size > 1 or self.budget < 2 * FEWEST_TOKENS:
+                    raise
+            self.optimizer.zero_grad()
+            gc.collect()
+            self.budget //= 2
+            log.warning("out of memory, so trainer.micro_batch_tokens is %d from now on", self.budget)
+
+    def _prepare(self, scorer: Scorer) -> None:
+        if self._compiles():
+            compile_layers(scorer.model)
+            scorer.head.compile()
+        if self.config.gradient_checkpointing:
+            recompute_layers(scorer.model, self.routers)
+        if self.ranks.size > 1:
+            shard(scorer, self.ranks, self.dtype)
+
+    def _compiles(self) -> bool:
+        if self.config.compile is not None:
+            return self.config.compile
+        plain = self._policy.uses_tree and self.ranks.tensor_size == 1 and not is_moe(self.model)
+        return plain and self.ranks.device.type == "cuda"

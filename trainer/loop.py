@@ -5,62 +5,66 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import torch
-
 from envlib.config import RunConfig
 from envlib.errors import DistaffError
 from envlib.pretrained import load_tokenizer, model_folder
 from envlib.protocol import TrainerInfo
 from envlib.rundir import checkpoint_path, exclusive, list_checkpoints
 from modellib.heap import release_free_memory
-from modellib.loading import load_model, pick_device, pick_dtype, vocab_size
-from modellib.routing import is_moe
+from modellib.loading import vocab_size
 from trainer import checkpoints
 from trainer.agreement import GapWatch
 from trainer.client import RolloutClient
+from trainer.crew import dismiss, follow, lead
 from trainer.ending import Ending, explain_empty_batch
-from trainer.learner import Learner
-from trainer.lora import add_adapter, lora_settings
+from trainer.lora import lora_settings
+from trainer.memory import explaining_out_of_memory
 from trainer.metrics import MetricsLog, batch_metrics
 from trainer.publisher import Publisher
+from trainer.ranks import Ranks, joined
 from trainer.samplers import Samplers
+from trainer.seat import Seat
 
 log = logging.getLogger("distaff")
 
 TASKS_PER_GROUP = 16
 
 
-def train(config: RunConfig, run_dir: Path | None = None, supervised: bool = False) -> None:
+def train(
+    config: RunConfig, run_dir: Path | None = None, supervised: bool = False, seat: Seat | None = None
+) -> None:
     """Without a run directory, the trainer works in the rollout API's. `supervised` servers get restarted."""
     model_folder(config.required_model())  # a wrong name is reported before any wait
-    pick_device(config.trainer.device)
-    api, samplers = RolloutClient(config.api_url, config.wait_timeout), Samplers(config, supervised)
-    run_dir = run_dir or Path(api.status().run_dir)
-    with exclusive(run_dir, "trainer"), closing(Training(config, run_dir, api, samplers)) as training:
-        try:
+    with joined(config.trainer, seat) as ranks, explaining_out_of_memory(config):
+        if ranks.rank:
+            follow(config, ranks)
+            return
+        api, samplers = RolloutClient(config.api_url, config.wait_timeout), Samplers(config, supervised)
+        run_dir = run_dir or Path(api.status().run_dir)
+        with (
+            exclusive(run_dir, "trainer"),
+            closing(Training(config, run_dir, api, samplers, ranks)) as training,
+        ):
             ending = training.run()
-        except torch.OutOfMemoryError:
-            raise DistaffError(
-                "the GPU ran out of memory. Lower trainer.micro_batch_tokens, "
-                "or set trainer.gradient_checkpointing"
-            ) from None
-    api.finish(ending.reason)
+        api.finish(ending.reason)
+        dismiss(ranks)
     if ending.failed:
         raise DistaffError(ending.reason)
     log.info("%s The run is in %s", ending.reason, run_dir)
 
 
 class Training:
-    def __init__(self, config: RunConfig, run_dir: Path, api: RolloutClient, samplers: Samplers) -> None:
+    def __init__(
+        self, config: RunConfig, run_dir: Path, api: RolloutClient, samplers: Samplers, ranks: Ranks
+    ) -> None:
         self._config, self._run_dir, self._api = config.trainer, run_dir, api
-        self._name, self._lora = config.required_model(), lora_settings(config.trainer)
+        self._name, lora, device = config.required_model(), lora_settings(config.trainer), ranks.device
         latest = next(reversed(list_checkpoints(run_dir)), None)
-        self.step = checkpoints.read_step(latest, self._name, self._lora) if latest else 0
-        device = pick_device(config.trainer.device)
+        self.step = checkpoints.read_step(latest, self._name, lora) if latest else 0
         if device.type == "cuda" and config.inference.backend == "vllm":
             samplers.wait()  # vLLM measures the GPU's free memory as it starts, and must not see it move
         self._tokenizer = load_tokenizer(self._name)
-        self._learner = _load_learner(config, device, latest)
+        self._learner = lead(config, ranks, latest)
         self._publisher = Publisher(config, samplers, self._learner, self._tokenizer, run_dir / "weights")
         # Tokens from before a restart came from weights that this process has to compute again.
         status = api.status()
@@ -128,8 +132,7 @@ class Training:
         log.info("step %d: %s", self.step, results or "no environment has held-out tasks")
 
     def _checkpoint(self) -> None:
-        model, optimizer = self._learner.model, self._learner.optimizer
-        checkpoints.save(self._run_dir, self.step, self._name, model, self._tokenizer, optimizer, self._lora)
+        checkpoints.save(self._run_dir, self.step, self._name, self._learner, self._tokenizer)
         self._api.commit(self.step)
         checkpoints.prune(self._run_dir, self._config.keep_checkpoints)
 
@@ -154,22 +157,3 @@ class Training:
             envs=max(1, len(config.env)),
             route_shape=self._learner.routers.shape if self._learner.routers else None,
         )
-
-
-def _load_learner(config: RunConfig, device: torch.device, checkpoint: Path | None) -> Learner:
-    name, own = config.required_model(), config.trainer
-    if own.lora_rank:
-        model = load_model(name, device, pick_dtype(own.dtype, device))  # frozen, so it needs no fp32 copy
-        add_adapter(model, own, name, config.seed)
-        if checkpoint:
-            checkpoints.load_adapter(checkpoint, model)
-        reference = model if own.kl_coef else None
-    else:
-        model = load_model(str(checkpoint or name), device, torch.float32)
-        reference = load_model(name, device, torch.float32) if own.kl_coef else None
-    if is_moe(model) and not own.routing_replay:
-        log.info("this model has experts. trainer.routing_replay would train on those that the sampler chose")
-    learner = Learner(model, own, reference)
-    if checkpoint:
-        checkpoints.load_optimizer(checkpoint, model, learner.optimizer)
-    return learner

@@ -59,14 +59,14 @@ def adapter_off(model: Any) -> Iterator[None]:
         model.enable_adapters()
 
 
-def adapter_tensors(model: Any) -> dict[str, Tensor]:
-    """Under the names of peft's files. They share the parameters' memory."""
+def adapter_tensors(model: Any, weights: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Under the names of peft's files. By default they are the model's own, and share their memory."""
     from peft import get_peft_model_state_dict
 
-    tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+    tensors = get_peft_model_state_dict(model, weights, save_embedding_layers=False)
     return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
 
 
-def save_adapter(model: Any, folder: Path) -> None:
+def save_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
     model.peft_config["default"].save_pretrained(folder)
-    save_file(adapter_tensors(model), folder / ADAPTER_FILE, {"format": "pt"})
+    save_file(adapter_tensors(model, weights), folder / ADAPTER_FILE, {"format": "pt"})

@@ -1,9 +1,11 @@
-"""Advantage, policy loss, KL and aggregation: four pure functions."""
+"""Advantage, policy loss, KL, aggregation and the learning rate, as pure functions."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from envlib.config import Aggregation, Algorithm, Estimator
+from envlib.config import Aggregation, Algorithm, Estimator, TrainerConfig
 from envlib.group import all_equal
 
 DUAL_CLIP = 3.0
@@ -18,7 +20,7 @@ def advantages(rewards: list[float], algorithm: Algorithm) -> Tensor:
     centred = values - values.mean()
     if algorithm == "rloo":
         return centred * len(rewards) / (len(rewards) - 1)  # each reward less the mean of the others
-    return centred / (values.std() + 1e-6)
+    return centred if algorithm == "dr_grpo" else centred / (values.std() + 1e-6)
 
 
 def policy_loss(
@@ -29,10 +31,39 @@ def policy_loss(
     All are [tokens]. `new`, `old` and `sampler` are log-probabilities under the current weights, the
     trainer's before this step, and the sampler's. Only `new` gets a gradient.
     """
-    ratio = (new - old).clamp(-20, 20).exp()
+    return _clipped(ratios(new, old), advantage, low, high) * _importance(old, sampler)
+
+
+def gspo_loss(
+    new: Tensor, old: Tensor, sampler: Tensor, advantage: Tensor, low: float, high: float, rows: Tensor
+) -> Tensor:
+    """The same with one ratio for a whole sequence (Zheng et al., GSPO). `rows` numbers each token's."""
+    return _clipped(ratios(new, old, rows), advantage, low, high) * _importance(old, sampler)
+
+
+def cispo_loss(
+    new: Tensor, old: Tensor, sampler: Tensor, advantage: Tensor, low: float, high: float
+) -> Tensor:
+    """The ratio is clipped as a weight, so every token keeps a gradient (MiniMax-M1's CISPO)."""
+    return -ratios(new, old).clamp(1 - low, 1 + high).detach() * advantage * new * _importance(old, sampler)
+
+
+def ratios(new: Tensor, old: Tensor, rows: Tensor | None = None) -> Tensor:
+    """[tokens]: new over old probability; with `rows`, the geometric mean of that over each token's row."""
+    change = new - old
+    if rows is not None:
+        lengths = rows.bincount()
+        change = (change.new_zeros(len(lengths)).index_add(0, rows, change) / lengths)[rows]
+    return change.clamp(-20, 20).exp()
+
+
+def _clipped(ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
     loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
-    loss = torch.where(advantage < 0, torch.minimum(loss, -DUAL_CLIP * advantage), loss)
-    return loss * (old - sampler).exp().clamp(max=IMPORTANCE_CAP).detach()
+    return torch.where(advantage < 0, torch.minimum(loss, -DUAL_CLIP * advantage), loss)
+
+
+def _importance(old: Tensor, sampler: Tensor) -> Tensor:
+    return (old - sampler).exp().clamp(max=IMPORTANCE_CAP).detach()
 
 
 def kl(new: Tensor, reference: Tensor, estimator: Estimator) -> Tensor:
@@ -46,8 +77,8 @@ def kl(new: Tensor, reference: Tensor, estimator: Estimator) -> Tensor:
     return (torch.expm1(-bounded) + bounded).clamp(-10, 10)
 
 
-def token_weights(lengths: Tensor, episodes: Tensor, aggregation: Aggregation) -> Tensor:
-    """[rows]: the weight of each trained token of a row. Over all the tokens they sum to 1.
+def token_weights(lengths: Tensor, episodes: Tensor, aggregation: Aggregation, constant: float = 1) -> Tensor:
+    """[rows]: the weight of each trained token of a row. Except by a constant, they sum to 1 over all tokens.
 
     `lengths` counts each row's trained tokens, and `episodes` numbers its episode from 0. The rows are
     those of a whole update, so that the way it is split into passes cannot change the gradient.
@@ -56,4 +87,14 @@ def token_weights(lengths: Tensor, episodes: Tensor, aggregation: Aggregation) -
     if aggregation == "token":
         return torch.ones_like(lengths) / lengths.sum()
     per_episode = torch.bincount(episodes, weights=lengths)
-    return 1 / (per_episode[episodes] * len(per_episode))
+    divisors = per_episode[episodes] if aggregation == "episode" else torch.full_like(lengths, constant)
+    return 1 / (divisors * len(per_episode))
+
+
+def learning_rate(config: TrainerConfig, done: int) -> float:
+    """For the step that follows `done` steps. It has no state, so a resumed run goes on where it was."""
+    if done < config.warmup_steps:
+        return config.learning_rate * (done + 1) / config.warmup_steps
+    progress = min(1, (done - config.warmup_steps) / max(1, config.steps - config.warmup_steps))
+    fallen = {"constant": 0, "linear": progress, "cosine": (1 - math.cos(math.pi * progress)) / 2}
+    return config.learning_rate * (1 - fallen[config.lr_decay] * (1 - config.lr_floor))

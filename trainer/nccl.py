@@ -16,6 +16,7 @@ from torch import Tensor
 
 from envlib.errors import DistaffError, first_line
 from envlib.labels import Label
+from trainer.learner import Learner
 from trainer.samplers import Sampler, in_background
 from trainer.transfers import checkpoint_tensors
 
@@ -37,8 +38,8 @@ def vllm_join(device: torch.device) -> Join:
 
 
 class NcclTransfer:
-    def __init__(self, model: Any, join: Join) -> None:
-        self._model, self._join = model, join
+    def __init__(self, learner: Learner, join: Join) -> None:
+        self._learner, self._device, self._join = learner, learner.ranks.device, join
         self._groups: dict[Sampler, Any] = {}
         self._tensors: dict[str, Tensor] = {}
         self._turn = threading.Lock()  # two communicators at work on one GPU can deadlock
@@ -48,9 +49,9 @@ class NcclTransfer:
 
     @contextmanager
     def prepared(self, label: Label, samplers: Sequence[Sampler]) -> Iterator[None]:
-        self._tensors = checkpoint_tensors(self._model, samplers, self._model.device)
-        if self._model.device.type == "cuda":
-            torch.cuda.synchronize(self._model.device)  # they are sent on another stream
+        self._tensors = checkpoint_tensors(self._learner, samplers, str(self._device))
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # they are sent on another stream
         try:
             yield
         finally:
@@ -91,7 +92,7 @@ class NcclTransfer:
             sampler,
             "/init_weight_transfer_engine",
             {"init_info": info},
-            lambda: self._join(address, port, 0, size, self._model.device),
+            lambda: self._join(address, port, 0, size, self._device),
         )
 
     def _leave(self, sampler: Sampler) -> None:
@@ -99,7 +100,7 @@ class NcclTransfer:
             group.destroy()
 
     def _send(self, group: Any, tensors: list[Tensor]) -> None:
-        device = self._model.device
+        device = self._device
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         with torch.cuda.device(device) if stream else nullcontext():
             for tensor in tensors:

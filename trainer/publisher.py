@@ -43,11 +43,9 @@ class Publisher:
         """Whether the trainer, and every server so far, computes in fp32."""
         self.transfer: Transfer
         if config.inference.transfer == "nccl":
-            self.transfer = NcclTransfer(learner.model, vllm_join(learner.model.device))
+            self.transfer = NcclTransfer(learner, vllm_join(learner.ranks.device))
         else:
-            self.transfer = (AdapterTransfer if config.trainer.lora_rank else FileTransfer)(
-                learner.model, folder
-            )
+            self.transfer = (AdapterTransfer if config.trainer.lora_rank else FileTransfer)(learner, folder)
 
     def publish(self, version: int) -> dict[str, float]:
         """Returns once a server holds the model as it is now. The others follow, here or in `tend`."""

@@ -36,7 +36,11 @@ class Row:
 
 
 def training_rows(
-    groups: Sequence[ScoredDataGroup], algorithm: Algorithm, aggregation: Aggregation, replay: bool = False
+    groups: Sequence[ScoredDataGroup],
+    algorithm: Algorithm,
+    aggregation: Aggregation,
+    replay: bool = False,
+    constant: float = 1,
 ) -> list[Row]:
     """Advantages are taken over episodes, and each row gets its episode's."""
     found = []
@@ -50,7 +54,8 @@ def training_rows(
             row = _with_routes(_row(group, place, advantage[episode]), routes[place], route_numbers)
             found.append((row, numbers.setdefault((index, episode), len(numbers))))
     lengths = torch.tensor([len(row.places) for row, _ in found])
-    weights = token_weights(lengths, torch.tensor([number for _, number in found]), aggregation).tolist()
+    episodes = torch.tensor([number for _, number in found])
+    weights = token_weights(lengths, episodes, aggregation, constant).tolist()
     return [replace(row, weight=weight) for (row, _), weight in zip(found, weights, strict=True)]
 
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -15,8 +15,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from envlib.errors import DistaffError
 from envlib.labels import Label
+from trainer.learner import Learner
 from trainer.lora import save_adapter
 from trainer.samplers import Sampler
+from trainer.sharding import full_state
 from trainer.vllm_needs import REPACK
 
 PREFIX = "distaff-"
@@ -32,20 +34,18 @@ class Transfer(Protocol):
     def load(self, sampler: Sampler, label: Label) -> None: ...
 
 
-def checkpoint_tensors(model: Any, samplers: Sequence[Sampler], device: torch.device) -> dict[str, Tensor]:
+def checkpoint_tensors(learner: Learner, samplers: Sequence[Sampler], device: str) -> dict[str, Tensor]:
     """In the precision and under the names that these servers read."""
     bf16 = all(one.setting("vllm_config.model_config.dtype") == "torch.bfloat16" for one in samplers)
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    tensors = {name: value.detach().to(device, dtype) for name, value in model.named_parameters()}
+    tensors = learner.weights(device, torch.bfloat16 if bf16 else torch.float32)
     if not any(sampler.is_vllm for sampler in samplers):
         return tensors
-    for name, value in model.state_dict(keep_vars=True).items():
-        # A tied head goes too, as a copy: vLLM would keep its old one, and answer 200.
-        if name not in tensors:
-            kind = dtype if isinstance(value, torch.nn.Parameter) else value.dtype
-            tensors[name] = value.detach().to(device, kind, copy=True)
+    # A tied head goes too, as a copy: vLLM would keep its old one, and answer 200.
+    state = full_state(learner.model, tensors)
+    tensors |= {name: value.to(device, copy=True) for name, value in state.items() if name not in tensors}
     # vLLM knows experts by their names on disk, and skips others without a word.
-    return {name: value.contiguous() for name, value in revert_weight_conversion(model, tensors).items()}
+    renamed = revert_weight_conversion(learner.model, tensors)
+    return {name: value.contiguous() for name, value in renamed.items()}
 
 
 def repacks(sampler: Sampler) -> bool:
@@ -54,9 +54,9 @@ def repacks(sampler: Sampler) -> bool:
 
 
 class FileTransfer:
-    def __init__(self, model: Any, folder: Path) -> None:
+    def __init__(self, learner: Learner, folder: Path) -> None:
         # A folder of its own, since it is deleted, and a user may keep files in the one above.
-        self._model, self._folder = model, folder.resolve() / f"{PREFIX}full"
+        self._learner, self._folder = learner, folder.resolve() / f"{PREFIX}full"
 
     def label(self, version: int) -> Label:
         return Label(version)
@@ -65,7 +65,7 @@ class FileTransfer:
     def prepared(self, label: Label, samplers: Sequence[Sampler]) -> Iterator[None]:
         try:
             with _writing(self._folder):
-                tensors = checkpoint_tensors(self._model, samplers, torch.device("cpu"))
+                tensors = checkpoint_tensors(self._learner, samplers, "cpu")
                 save_file(tensors, self._folder / "model.safetensors")
                 del tensors
             yield
@@ -82,8 +82,8 @@ class FileTransfer:
 class AdapterTransfer:
     """Each version has a name and a folder that are never used again, since vLLM caches by them."""
 
-    def __init__(self, model: Any, folder: Path) -> None:
-        self._model, self._folder = model, folder.resolve()
+    def __init__(self, learner: Learner, folder: Path) -> None:
+        self._learner, self._folder = learner, folder.resolve()
 
     def label(self, version: int) -> Label:
         return Label(version, f"{PREFIX}{version}-{uuid.uuid4().hex[:8]}")
@@ -92,7 +92,7 @@ class AdapterTransfer:
     def prepared(self, label: Label, samplers: Sequence[Sampler]) -> Iterator[None]:
         if not (folder := self._folder / str(label.adapter)).exists():
             with _writing(folder):
-                save_adapter(self._model, folder)
+                save_adapter(self._learner.model, self._learner.weights("cpu", torch.float32), folder)
         yield
         # vLLM may read an adapter again, and dies if it is gone. A late request may want the last but one.
         for old in sorted(self._folder.glob(f"{PREFIX}*"), key=lambda path: path.stat().st_mtime_ns)[:-2]:

@@ -9,9 +9,6 @@ from numpy.typing import NDArray
 from modellib.prefix import shared_length
 from trainer.rows import Row
 
-PASS_COST = 64
-"""The fixed cost of a pass, in tokens. It only has to make fewer passes win a near tie."""
-
 
 @dataclass(frozen=True)
 class Tree:
@@ -25,6 +22,26 @@ class Tree:
     added: list[int]
     """For each row, how many nodes it added: the last of its path, which lie next to each other."""
 
+    def padded(self, size: int) -> "Tree":
+        """With one more row, which shares nothing and brings the nodes up to `size`."""
+        filler = np.arange(len(self.tokens), size)
+        return Tree(
+            np.pad(self.tokens, (0, len(filler))),
+            np.pad(self.depths, (0, len(filler))),
+            np.pad(self.subtree_end, (0, len(filler)), constant_values=size),
+            [*self.paths, filler],
+            [*self.added, len(filler)],
+        )
+
+    def branches(self, nodes: range) -> list[tuple[int, NDArray[np.int64]]]:
+        """These nodes as runs of one row each: a run's length, and the path to its end."""
+        found = []
+        for path, added, end in zip(self.paths, self.added, itertools.accumulate(self.added), strict=True):
+            last = min(end, nodes.stop)
+            if (count := last - max(end - added, nodes.start)) > 0:
+                found.append((count, path[: len(path) - (end - last)]))
+        return found
+
 
 def build_tree(rows: list[Row]) -> Tree:
     """Each row shares what it has in common with the one before, so sorted rows share the most."""
@@ -32,7 +49,7 @@ def build_tree(rows: list[Row]) -> Tree:
     depths: list[int] = []
     paths, added, ends = [], [], []
     path = np.zeros(0, dtype=np.int64)
-    for row, shared in zip(rows, _shared_with_previous(rows), strict=True):
+    for row, shared in zip(rows, shared_with_previous(rows), strict=True):
         added.append(len(row.inputs) - shared)
         path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + added[-1])])
         tokens += row.inputs[shared:]
@@ -45,25 +62,5 @@ def build_tree(rows: list[Row]) -> Tree:
     return Tree(np.array(tokens), np.array(depths), subtree_end, paths, added)
 
 
-def tree_passes(rows: list[Row], budget: int) -> list[list[Row]]:
-    """Split rows into trees of at most `budget` nodes, cutting where the least is computed twice."""
-    rows = sorted(rows, key=lambda row: row.keys)
-    shared = _shared_with_previous(rows)
-    nodes = np.cumsum([0, *(len(row.inputs) - common for row, common in zip(rows, shared, strict=True))])
-    repeated = np.array(shared)
-    # cost[end] is the least extra work for rows[:end], and the last of its passes begins at begin[end].
-    cost, begin = np.zeros(len(rows) + 1), [0] * (len(rows) + 1)
-    first = 0
-    for end in range(1, len(rows) + 1):
-        while first < end - 1 and repeated[first] + nodes[end] - nodes[first] > budget:
-            first += 1
-        options = cost[first:end] + repeated[first:end] + PASS_COST
-        cost[end], begin[end] = options.min(), first + int(options.argmin())
-    cuts = [len(rows)]
-    while cuts[-1]:
-        cuts.append(begin[cuts[-1]])
-    return [rows[start:end] for start, end in itertools.pairwise(reversed(cuts))]
-
-
-def _shared_with_previous(rows: list[Row]) -> list[int]:
+def shared_with_previous(rows: list[Row]) -> list[int]:
     return [0, *(shared_length(before.keys, row.keys) for before, row in itertools.pairwise(rows))]

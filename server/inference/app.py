@@ -13,6 +13,7 @@ from envlib.config import ServerConfig, loopback_url
 from envlib.errors import DistaffError
 from envlib.pretrained import load_tokenizer
 from modellib.loading import load_model, pick_device, pick_dtype, vocab_size
+from modellib.reach import kv_budget
 from server.hosting import new_app, run_app
 from server.inference.completions import Completions
 from server.inference.control import control_routes
@@ -53,7 +54,7 @@ def load(name: str, config: ServerConfig, routes: bool = False) -> Completions:
         cache_bytes = torch.cuda.get_device_properties(device).total_memory * GPU_CACHE_SHARE
     folder = Path(name).expanduser()
     return Completions(
-        engine=Engine(model, config.max_sequences, cache_bytes, routes),
+        engine=Engine(model, config.max_sequences, cache_bytes, routes, kv_budget(config)),
         tokenizer=tokenizer,
         name=name,
         source=str(folder.resolve()) if folder.is_dir() else name,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from envlib.routes import Routes
 from modellib.prefix import shared_length
+from modellib.reach import Reach
 from server.inference.sequence import Sequence
 
 KEPT_SHARE = 0.25
@@ -39,19 +40,26 @@ class Row:
 
 
 class KVCache:
-    """Rows are dense and in one block, so that decoding attends to them in place, all at once."""
+    """Rows are dense and in one block, so that decoding attends to them in place, all at once.
 
-    def __init__(self, budget_bytes: float) -> None:
+    A row holds no more than its next token can `reach`, each token in its `reach.slot`.
+    """
+
+    def __init__(self, budget_bytes: float, reach: Reach) -> None:
+        self.reach = reach
         self.rows: list[Row] = []
         self._layers: dict[int, Pair] = {}
         self._kept: deque[Kept] = deque()
         self._shape = (0, 0)
         self._budget_bytes, self._token_bytes = budget_bytes, 1
 
+    def held(self, length: int) -> int:
+        return min(length, self.reach.size)
+
     def fits(self, sequence: Sequence) -> bool:
         """Whether every row could grow to its full length. A sequence that is alone always runs."""
         longest = max([sequence.max_length, *(row.sequence.max_length for row in self.rows)])
-        return not self.rows or (len(self.rows) + 1) * longest <= self._tokens(1 - KEPT_SHARE)
+        return not self.rows or (len(self.rows) + 1) * self.held(longest) <= self._tokens(1 - KEPT_SHARE)
 
     def add(self, sequence: Sequence) -> Row:
         """Give the sequence a row, which starts from the longest prefix that is known or under way."""
@@ -61,9 +69,9 @@ class KVCache:
         # The longest match is next to `ids` in sorted order.
         below = max((pair for pair in known if pair[0] <= ids), key=lambda pair: pair[0], default=None)
         above = min((pair for pair in known if pair[0] > ids), key=lambda pair: pair[0], default=None)
-        matches = [(shared_length(ids, pair[0]), pair[1]) for pair in (below, above) if pair]
+        matches = [(self._reusable(ids, pair[0]), pair[1]) for pair in (below, above) if pair]
         shared, source = max(matches, key=lambda match: match[0], default=(0, None))
-        row = Row(sequence, min(shared, len(ids) - 1), source)  # the last token runs, to give logits
+        row = Row(sequence, shared, source)
         self.rows.append(row)
         return row
 
@@ -72,10 +80,10 @@ class KVCache:
         self._keep(index)
         last = self.rows.pop()
         if index < len(self.rows):
-            self.rows[index] = last
+            self.rows[index], held = last, self.held(last.filled)
             for pair in self._layers.values():
                 for block in pair:
-                    block[index, :, : last.filled] = block[len(self.rows), :, : last.filled]
+                    block[index, :, :held] = block[len(self.rows), :, :held]
 
     def keep_routes(self, computed: Routes) -> None:
         """Share out the routes of a pass. Tokens that were copied have those of their source."""
@@ -102,10 +110,10 @@ class KVCache:
 
     def reserve(self) -> None:
         """Make room for the rows as they are now, with some to spare so that this is seldom needed."""
-        count, length = len(self.rows), max(len(row.sequence.ids) for row in self.rows)
+        count, length = len(self.rows), self.held(max(len(row.sequence.ids) for row in self.rows))
         if count <= self._shape[0] and length <= self._shape[1]:
             return
-        longest = max(row.sequence.max_length for row in self.rows)
+        longest = self.held(max(row.sequence.max_length for row in self.rows))
         spare_length = min(longest, math.ceil(length * GROWTH) + 64)
         roomy = (max(self._shape[0], 1 << (count - 1).bit_length()), max(self._shape[1], spare_length))
         self._shape = roomy if math.prod(roomy) <= self._tokens(1 - KEPT_SHARE) else (count, spare_length)
@@ -120,6 +128,11 @@ class KVCache:
             self._token_bytes = sum(block.nbytes for block in blocks) // math.prod(self._shape)
         return self._layers[layer]
 
+    def _reusable(self, ids: list[int], source: list[int]) -> int:
+        shared = min(shared_length(ids, source), len(ids) - 1)  # the last token runs, to give logits
+        overwritten = len(source) > max(self.reach.size, shared + 1)
+        return min(shared, self.reach.sinks) if overwritten else shared
+
     def _resized(self, old: Tensor) -> Tensor:
         # Zeros, since a NaN in the masked padding would still poison the attention's sum.
         new = torch.zeros(
@@ -131,15 +144,15 @@ class KVCache:
 
     def _keep(self, index: int) -> None:
         row, room = self.rows[index], self._tokens(KEPT_SHARE)
-        if row.filled > room:
+        if (held := self.held(row.filled)) > room:
             return
         layers = {
-            layer: (keys[index, :, : row.filled].clone(), values[index, :, : row.filled].clone())
+            layer: (keys[index, :, :held].clone(), values[index, :, :held].clone())
             for layer, (keys, values) in self._layers.items()
         }
         routes = None if row.sequence.routes is None else row.sequence.routes[: row.filled].copy()
         self._kept.append(Kept(row.sequence.ids[: row.filled], layers, routes))
-        while len(self._kept) > MAX_KEPT or sum(len(kept.ids) for kept in self._kept) > room:
+        while len(self._kept) > MAX_KEPT or sum(self.held(len(kept.ids)) for kept in self._kept) > room:
             self._kept.popleft()
 
     def _tokens(self, share: float) -> float:

@@ -1,6 +1,7 @@
 """vLLM's control routes: pausing, sleeping, swapping weights and adapters, and describing the server."""
 
 import asyncio
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -98,7 +99,7 @@ def control_routes(completions: Completions) -> APIRouter:
     @routes.get("/server_info")
     async def server_info() -> dict[str, Any]:
         model = {"dtype": str(engine.dtype), "logprobs_mode": "processed_logprobs"}
-        return {"vllm_config": {"model_config": model}}
+        return {"vllm_config": {"model_config": model}, "kv_budget": asdict(engine.budget)}
 
     @routes.post("/tokenize")
     async def tokenize(body: Text) -> dict[str, Any]:

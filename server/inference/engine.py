@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 import torch
 
 from envlib.labels import UNSET
-from modellib.attention import enable_layouts
+from modellib.attention import enable_layouts, keep_to_budget
 from modellib.heap import release_free_memory
+from modellib.reach import EVERYTHING, Reach
 from modellib.routing import Routers
 from server.hosting import HttpError
 from server.inference.adapters import Adapter, Adapters
@@ -36,7 +37,15 @@ PREFILL_TOKENS = 2048
 
 
 class Engine:
-    def __init__(self, model: Any, max_sequences: int, cache_bytes: float, routes: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        max_sequences: int,
+        cache_bytes: float,
+        routes: bool = False,
+        budget: Reach = EVERYTHING,
+    ) -> None:
+        self.budget = budget
         self.version, self.dtype = UNSET, model.dtype
         self.paused = self.asleep = False
         self.adapters = Adapters(model)
@@ -44,11 +53,13 @@ class Engine:
         self._model, self._max_sequences = model, max_sequences
         self._weights, self._device = Weights(model), model.device
         self._routers = Routers(model) if routes else None
-        self._cache = KVCache(cache_bytes)
+        self._cache = KVCache(cache_bytes, budget)
         self._waiting: deque[Sequence] = deque()
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._logits = cached_logits
-        if reason := enable_layouts(model):
+        reason = enable_layouts(model)
+        keep_to_budget(model, budget, reason)
+        if reason:
             log.warning("this model gets no batching and no KV cache, and will be slow: %s", reason)
             self._logits = plain_logits
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from modellib.attention import attend_last
 from modellib.loading import vocab_size
+from modellib.reach import Reach
 from modellib.scoring import logprobs_at
 from server.inference.sampling import best
 from server.inference.sequence import Token
@@ -17,9 +18,9 @@ MAX_LOGITS = 1 << 27
 
 class _OneSequence:
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, reach: Reach
     ) -> Tensor:
-        return attend_last(query, key, value, scale, window)
+        return attend_last(query, key, value, scale, reach)
 
 
 def score_prompt(model: Any, ids: list[int], alternatives: int, packed: bool) -> list[Token]:

@@ -72,7 +72,7 @@ def test_a_checkpoint_whose_experts_are_stored_apart_loads(tmp_path):
 def test_an_adapter_that_misfits_is_refused_and_full_weights_still_load(inference_url, tmp_path):
     def offer(name, model):
         add_adapter(model, TrainerConfig(lora_rank=2), "tiny", 0)
-        save_adapter(model, tmp_path / name)
+        save_adapter(model, model.state_dict(), tmp_path / name)
         return httpx.post(
             f"{inference_url}/v1/load_lora_adapter",
             json={"lora_name": name, "lora_path": str(tmp_path / name)},

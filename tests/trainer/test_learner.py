@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from envlib.config import TrainerConfig
+from envlib.errors import DistaffError
 from envlib.rundir import checkpoint_path, list_checkpoints
 from modellib.loading import load_model
 from tests.support import PACKABLE, UNPACKABLE, awkward_groups, tiny_model, tiny_tokenizer, tuned_model
 from trainer import checkpoints
-from trainer.learner import Learner, Means
+from trainer.learner import Learner
 
 
 def flat_gradient(model):
@@ -19,9 +20,9 @@ def flat_gradient(model):
 
 def gradient(model, groups, reference=None, **settings):
     learner = Learner(model, TrainerConfig(**{"dtype": "float32"} | settings), reference)
-    passes = learner.plan(groups)
-    learner.backward(passes, 0, Means())
-    return flat_gradient(model), len(passes)
+    rows = learner.rows(groups)
+    learner.backward(rows, 0)
+    return flat_gradient(model), sum(one.chunks for one in learner.plan(rows))
 
 
 def obvious_gradient(model, groups, reference=None, kl_coef=0.0):
@@ -76,7 +77,7 @@ def test_a_model_that_cannot_use_the_tree_falls_back_aloud(kind, caplog):
 def test_the_gradient_does_not_depend_on_the_micro_batch_size(prefix_tree, aggregation):
     settings = {"prefix_tree": prefix_tree, "aggregation": aggregation, "algorithm": "rloo"}
     results = [
-        gradient(tuned_model(), awkward_groups(), micro_batch_tokens=n, **settings) for n in (9999, 70, 1)
+        gradient(tuned_model(), awkward_groups(), micro_batch_tokens=n, **settings) for n in (9999, 70, 7)
     ]
     assert 1 == results[0][1] < results[1][1] < results[2][1]
     assert max(error(found, results[0][0]) for found, _ in results[1:]) < 1e-5
@@ -125,29 +126,101 @@ def test_the_gap_tells_fresh_tokens_from_stale_ones():
     assert "train/logprob_gap" not in stale
 
 
-def test_a_step_after_a_checkpoint_equals_one_with_no_break(tmp_path):
-    config = TrainerConfig(learning_rate=1e-2, weight_decay=0.1)
-    unbroken = Learner(tuned_model(), config)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit", "paged_adamw_8bit"])
+def test_a_step_after_a_checkpoint_equals_one_with_no_break(tmp_path, optimizer, device):
+    config = TrainerConfig(
+        learning_rate=1e-2,
+        weight_decay=0.1,
+        optimizer=optimizer,
+        warmup_steps=3,
+        dtype="float32",
+        compile=False,
+    )
+    unbroken = Learner(tuned_model(vocab_size=2048).to(device), config)  # only large tensors are paged
     for step in (1, 2):
-        unbroken.step(awkward_groups(step), 0)
-        checkpoints.save(tmp_path, step, "tiny", unbroken.model, tiny_tokenizer(), unbroken.optimizer)
+        unbroken.step(awkward_groups(step), step - 1)
+        checkpoints.save(tmp_path, step, "tiny", unbroken, tiny_tokenizer())
     first = checkpoint_path(tmp_path, 1)
-    resumed = Learner(load_model(str(first), torch.device("cpu"), torch.float32), config)
-    checkpoints.load_optimizer(first, resumed.model, resumed.optimizer)
-    resumed.step(awkward_groups(2), 0)
-    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+    resumed = Learner(load_model(str(first), torch.device(device), torch.float32), config)
+    checkpoints.load_optimizer(first, resumed)
+    resumed.step(awkward_groups(2), 1)
+    rounding = {"atol": 2e-3, "rtol": 0} if device == "cuda" else {}  # its sums have no fixed order
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), **rounding)
+    other = TrainerConfig(optimizer="adamw_8bit" if optimizer == "adamw" else "adamw")
+    with pytest.raises(DistaffError, match=r"trainer\.optimizer is now"):
+        checkpoints.load_optimizer(first, Learner(tuned_model(), other))
     (tmp_path / "checkpoints" / ".partial").mkdir()
     checkpoints.prune(tmp_path, keep=1)
     assert [checkpoints.read_step(path, "tiny") for path in list_checkpoints(tmp_path)] == [2]
 
 
+def test_the_8_bit_optimiser_follows_the_plain_one_in_a_quarter_of_the_memory():
+    def trained(optimizer):
+        learner = Learner(tuned_model(), TrainerConfig(learning_rate=1e-4, optimizer=optimizer))
+        for step in range(4):
+            learner.step(awkward_groups(step), step)
+        weight = learner.model.lm_head.weight
+        state = [one for one in learner.optimizer.state[weight].values() if torch.is_tensor(one)]
+        return (weight - tiny_model().lm_head.weight).detach(), sum(one.nbytes for one in state)
+
+    (small, few_bytes), (plain, many_bytes) = trained("adamw_8bit"), trained("adamw")
+    assert 0 < error(small, plain) < 0.2
+    assert few_bytes < 0.3 * many_bytes
+
+
+def test_the_gradient_is_scaled_down_to_its_limit_and_never_up():
+    def norms(limit):
+        learner, seen = Learner(tuned_model(), TrainerConfig(max_grad_norm=limit)), []
+        learner.optimizer.register_step_pre_hook(lambda *_: seen.append(flat_gradient(learner.model).norm()))
+        return learner.step(awkward_groups(), 0)["train/grad_norm"], seen[0].item()
+
+    whole = obvious_gradient(tiny_model(), awkward_groups()).norm().item()
+    assert norms(whole / 10) == pytest.approx((whole, whole / 10), rel=1e-4)
+    assert norms(whole * 10) == pytest.approx((whole, whole), rel=1e-4)
+
+
+@torch.no_grad()
+def stock_entropies(model, group):
+    for tokens, mask in zip(group.tokens, group.masks, strict=True):
+        logits = model(torch.tensor([tokens])).logits[0, :-1][torch.tensor(mask[1:]) != -100]
+        yield from torch.distributions.Categorical(logits=logits / group.temperature).entropy().tolist()
+
+
+@pytest.mark.parametrize("cut", [{}, {"prefix_tree": False}, {"micro_batch_tokens": 16}])
+def test_the_entropy_is_that_of_the_sampled_distribution(cut):
+    expected = statistics.mean(
+        one for group in awkward_groups() for one in stock_entropies(tiny_model(), group)
+    )
+    found = Learner(tuned_model(), TrainerConfig(**cut)).step(awkward_groups(), 0)["train/entropy"]
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_compiled_layers_give_the_same_gradient(monkeypatch):
+    """Traced as on a GPU, but with no generated kernels, which would take minutes here."""
+    graphs, real = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
+    settings = {"compile": True, "gradient_checkpointing": True, "micro_batch_tokens": 64}
+    found, _ = gradient(tuned_model("qwen3", num_hidden_layers=12), awkward_groups(), **settings)
+    assert error(found, obvious_gradient(tiny_model("qwen3", num_hidden_layers=12), awkward_groups())) < 1e-4
+    assert 0 < len(graphs) < 4 * 12  # the layers share them
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
-def test_the_trees_gradient_on_a_gpu(kind):
+@pytest.mark.parametrize(
+    "cut", [{"compile": False}, {}, {"micro_batch_tokens": 256, "gradient_checkpointing": True}]
+)
+def test_the_trees_gradient_on_a_gpu(kind, cut):
     groups = awkward_groups(prompt_length=600)
     expected = obvious_gradient(tiny_model(kind), groups)
-    assert error(gradient(tiny_model(kind).cuda(), groups)[0], expected) < 1e-4
+    assert error(gradient(tiny_model(kind).cuda(), groups, **cut)[0], expected) < 1e-4
     tree, rows = (
-        gradient(tiny_model(kind).cuda(), groups, dtype="bfloat16", prefix_tree=on)[0] for on in (1, 0)
+        gradient(tiny_model(kind).cuda(), groups, dtype="bfloat16", prefix_tree=on, **cut)[0] for on in (1, 0)
     )
     assert error(tree, expected) < 2 * error(rows, expected)

@@ -10,11 +10,12 @@ from envlib.rundir import checkpoint_path
 from tests.servers import stock_logprobs
 from tests.support import awkward_groups, plain_logprobs, tiny_model, tiny_tokenizer, tuned_model
 from trainer import checkpoints
-from trainer.learner import Learner, Means
-from trainer.loop import _load_learner
+from trainer.crew import lead
+from trainer.learner import Learner
 from trainer.lora import add_adapter, lora_settings
+from trainer.ranks import Ranks
 
-CPU = torch.device("cpu")
+CPU = Ranks(torch.device("cpu"))
 
 
 def config_of(folder, **trainer):
@@ -23,7 +24,7 @@ def config_of(folder, **trainer):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_only_the_adapter_learns_in_fp32_and_the_reference_is_the_model_without_it(tiny_folder, dtype):
-    learner = _load_learner(config_of(tiny_folder, dtype=dtype), CPU, None)
+    learner = lead(config_of(tiny_folder, dtype=dtype), CPU, None)
     before = {name: value.clone() for name, value in learner.model.named_parameters()}
     first, second = (learner.step(awkward_groups(), 0)["train/kl"] for _ in range(2))
     assert first == 0 < second
@@ -40,22 +41,22 @@ def test_the_gradient_is_the_same_by_tree_rows_and_recomputation(kind):
         with torch.no_grad():
             trained = [p.normal_(std=0.05) for p in model.parameters() if p.requires_grad]
         learner = Learner(model, config)
-        learner.backward(learner.plan(awkward_groups()), 0, Means())
+        learner.backward(learner.rows(awkward_groups()), 0)
         return torch.cat([parameter.grad.flatten() for parameter in trained])
 
     rows = gradient(prefix_tree=False)
-    for fast in (gradient(), gradient(gradient_checkpointing=True)):
+    for fast in (gradient(), gradient(gradient_checkpointing=True), gradient(micro_batch_tokens=16)):
         assert (fast - rows).norm() < 1e-4 * rows.norm()
 
 
 def test_a_checkpoint_resumes_exactly_and_loads_in_transformers(tiny_folder, tmp_path):
     config = config_of(tiny_folder)
-    unbroken, lora = _load_learner(config, CPU, None), lora_settings(config.trainer)
+    unbroken, lora = lead(config, CPU, None), lora_settings(config.trainer)
     for step in (1, 2):
         unbroken.step(awkward_groups(step), 0)
-        checkpoints.save(tmp_path, step, "tiny", unbroken.model, tiny_tokenizer(), unbroken.optimizer, lora)
+        checkpoints.save(tmp_path, step, "tiny", unbroken, tiny_tokenizer())
     first, last = (checkpoint_path(tmp_path, step) for step in (1, 2))
-    resumed = _load_learner(config, CPU, first)
+    resumed = lead(config, CPU, first)
     resumed.step(awkward_groups(2), 0)
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
 

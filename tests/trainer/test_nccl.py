@@ -57,7 +57,7 @@ def transferred(completions, inference_url, tiny_folder, tmp_path):
     peer = Peer(completions, tmp_path)
     with proxy(inference_url, peer.meddle) as url:
         model, publisher = publishing([url], tiny_folder, tmp_path)
-        publisher.transfer = NcclTransfer(model, peer.join)
+        publisher.transfer = NcclTransfer(publisher._learner, peer.join)
         for version in range(2):
             disturb(model)
             assert publisher.publish(version)["inference/probe_gap"] < 1e-4

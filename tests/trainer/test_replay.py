@@ -12,7 +12,7 @@ from envlib.routes import unpack_routes
 from modellib.routing import Routers
 from tests.support import MOE, awkward_groups, tiny_model, tuned_model
 from tests.trainer.test_learner import error, gradient, obvious_gradient
-from trainer.learner import Learner, Means
+from trainer.learner import Learner
 from trainer.tree import build_tree
 
 MODELS = [(kind, {}) for kind in MOE] + [
@@ -57,12 +57,10 @@ def forced_by_hand(model, groups):
 
 @pytest.mark.parametrize(("kind", "changes"), MODELS)
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("tree", [True, False])
-def test_the_gradient_equals_that_of_single_rows_forced_by_hand(kind, changes, checkpointing, tree):
+@pytest.mark.parametrize("cut", [{}, {"prefix_tree": False}, {"micro_batch_tokens": 16}])
+def test_the_gradient_equals_that_of_single_rows_forced_by_hand(kind, changes, checkpointing, cut):
     groups, model = awkward_groups(routes=recorded), tuned_model(kind, **changes)
-    found, _ = gradient(
-        model, groups, routing_replay=True, gradient_checkpointing=checkpointing, prefix_tree=tree
-    )
+    found, _ = gradient(model, groups, routing_replay=True, gradient_checkpointing=checkpointing, **cut)
     assert error(found, obvious_gradient(forced_by_hand(tiny_model(kind, **changes), groups), groups)) < 1e-4
     assert error(found, gradient(tuned_model(kind, **changes), groups)[0]) > 0.05
     assert all(router.weight.grad.norm() > 1e-4 for router in modules(model, "TopKRouter").values())
@@ -76,8 +74,8 @@ def test_the_experts_that_run_are_the_recorded_ones_at_every_position_in_both_pa
     ran = {layer: [] for layer in range(2)}
     for layer, experts in modules(model, "Experts").items():
         experts.register_forward_pre_hook(lambda _, inputs, layer=layer: ran[layer].append(inputs[1].cpu()))
-    (only,) = learner.plan(groups)
-    learner.backward([only], 0, means := Means())
+    (only,) = learner.plan(learner.rows(groups))
+    _, means = learner.backward(only.rows, 0)
     sent = {
         tuple(ids[:-1]): routes
         for g in groups
@@ -90,7 +88,7 @@ def test_the_experts_that_run_are_the_recorded_ones_at_every_position_in_both_pa
             assert forward[path].tolist() == np.sort(sent[tuple(row.inputs)][:, layer]).tolist()
     prefixes = {tuple(row.inputs[: n + 1]) for row in only.rows for n in range(len(row.inputs))}
     assert len(prefixes) < len(tree.tokens) < sum(len(row.inputs) for row in only.rows) / 2
-    assert means.result()["train/replayed_share"] == 1
+    assert means.result(learner.ranks)[0]["train/replayed_share"] == 1
 
 
 def test_tokens_with_no_routes_are_routed_live_and_counted():

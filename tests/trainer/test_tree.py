@@ -6,8 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modellib.reach import EVERYTHING, Reach
 from trainer.attention import BranchLayout, FlexLayout
-from trainer.tree import PASS_COST, build_tree, tree_passes
+from trainer.passes import IDLE, largest_tree, padded_rounds, tree_rounds, work
+from trainer.tree import build_tree
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=7)
 
@@ -29,33 +31,50 @@ def test_the_tree_has_each_prefix_once_and_a_node_sees_just_its_ancestors(lists)
 
 
 @given(sequences, st.integers(1, 20))
-def test_passes_keep_to_the_budget_and_no_other_cuts_are_cheaper(lists, budget):
-    def size(rows):
-        return len(build_tree(rows).tokens)
-
+def test_no_other_cuts_are_cheaper(lists, budget):
     def cost(passes):
-        allowed = all(size(rows) <= budget or len(rows) == 1 for rows in passes)
-        return sum(size(rows) + PASS_COST for rows in passes) if allowed else float("inf")
+        sizes = [len(build_tree(rows).tokens) for rows in passes]
+        allowed = max(sizes) <= largest_tree(max(map(len, lists)), budget)
+        return sum(work(size, budget) for size in sizes) if allowed else float("inf")
 
     rows, inner = rows_of(sorted(lists)), range(1, len(lists))
     choices = (cuts for count in range(len(rows)) for cuts in itertools.combinations(inner, count))
     best = min(cost([rows[a:b] for a, b in itertools.pairwise([0, *cuts, len(rows)])]) for cuts in choices)
-    passes = tree_passes(rows_of(lists), budget)
-    assert sorted(row.inputs for part in passes for row in part) == sorted(lists)
-    assert cost(passes) == best
+    assert cost([only.rows for (only,) in tree_rounds(rows_of(lists), budget)]) == pytest.approx(best)
+
+
+@given(sequences, st.integers(1, 6), st.integers(1, 3), st.integers(1, 4))
+def test_each_row_is_in_one_pass_and_ranks_keep_in_step_within_the_budget(lists, units, unit, ranks):
+    for rounds in (padded_rounds, tree_rounds):
+        planned = rounds(rows_of(lists), units * unit, ranks)
+        rows = [row for passes in planned for one in passes for row in one.rows if row is not IDLE]
+        assert sorted(row.inputs for row in rows) == sorted(lists)
+        assert all(len(passes) == ranks and len({one.chunks for one in passes}) == 1 for passes in planned)
+    for one in itertools.chain(*planned):
+        nodes = len(build_tree(one.rows).tokens)
+        spans = one.spans(nodes, unit)
+        assert len(spans) == one.chunks
+        assert list(itertools.chain(*spans))[:nodes] == list(range(nodes))
+        assert all(0 < len(span) <= units * unit and len(span) % unit == 0 for span in spans)
+
+
+def test_ranks_are_balanced_by_tokens_and_not_by_rows():
+    lists = [[0] * 900] + [[number] * 100 for number in range(1, 10)]
+    ((first, second),) = tree_rounds(rows_of(lists), 10_000, ranks=2)
+    assert [len(first.rows), len(second.rows)] == [1, 9]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("window", [None, 3])
-def test_the_gpu_layout_attends_like_the_cpu_one(window):
+@pytest.mark.parametrize("reach", [EVERYTHING, Reach(3), Reach(20, sinks=4)])
+@pytest.mark.parametrize("span", [range(256), range(128), range(128, 256)])
+def test_the_gpu_layout_attends_like_the_cpu_one(reach, span):
     """Forward only and uncompiled, which is as much of FlexAttention as a CPU can run."""
     tree = build_tree(rows_of([[1] * 70 + [branch] * 30 for branch in (2, 3, 4)] + [[5, 6]]))
-    flex, count = FlexLayout(tree, torch.device("cpu")), len(tree.tokens)
-    parts = [torch.randn(1, heads, len(flex.tokens), 16) for heads in (4, 2, 2)]
-    expected = BranchLayout(tree, torch.device("cpu")).attend(
-        0, *(x[:, :, :count] for x in parts), 0.3, window
+    real = min(len(span), len(tree.tokens) - span.start)
+    parts = [torch.randn(1, *shape, 16) for shape in [(4, len(span)), (2, span.stop), (2, span.stop)]]
+    found, expected = (
+        layout(tree.padded(256), span, torch.device("cpu")).attend(0, *parts, 0.3, reach)
+        for layout in (FlexLayout, BranchLayout)
     )
-    found = flex.attend(0, *parts, 0.3, window)
-    assert len(flex.tokens) == 256
     assert found.isfinite().all()
-    torch.testing.assert_close(found[:, :, :count], expected)
+    torch.testing.assert_close(found[:, :, :real], expected[:, :, :real])

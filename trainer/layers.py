@@ -1,4 +1,4 @@
-"""Gradient checkpointing. transformers' own acts only in training mode, which would also bring dropout."""
+"""A model's repeated layers: compiling them, and computing them again in the backward pass."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,12 +12,27 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from envlib.errors import DistaffError
 from modellib.routing import Routers
 
+MOST_COMPILATIONS = 32
+"""Of one function. Each kind of layout needs its own, with and without a gradient."""
 
-def recompute_layers(model: Any, routers: Routers | None) -> None:
+
+def layers_of(model: Any, setting: str) -> list[Any]:
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
-        raise DistaffError("this model marks no layers for trainer.gradient_checkpointing. Turn it off")
-    for layer in layers:
+        raise DistaffError(f"this model marks no layers for trainer.{setting}. Leave that out")
+    return layers
+
+
+def compile_layers(model: Any) -> None:
+    """One by one, so that they share the work. `dynamic=True` would fail under FSDP."""
+    torch._dynamo.config.recompile_limit = MOST_COMPILATIONS
+    for layer in layers_of(model, "compile"):
+        layer.forward = torch.compile(layer.forward)
+
+
+def recompute_layers(model: Any, routers: Routers | None) -> None:
+    """transformers' own checkpointing acts only in training mode, which would also bring dropout."""
+    for layer in layers_of(model, "gradient_checkpointing"):
         layer.forward = partial(_checkpointed, layer.forward, routers)
 
 

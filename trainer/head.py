@@ -1,0 +1,56 @@
+"""The output head, at the trained tokens only and a slice at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+HEAD_SLICE = {"cpu": 256, "cuda": 2048}
+"""Tokens whose logits exist at one time."""
+
+
+class Head:
+    def __init__(self, model: Any) -> None:
+        self._model, self._config = model, model.config.get_text_config()
+        multiplier, divisor = (
+            getattr(self._config, key, None) or 1 for key in ("logit_scale", "logits_scaling")
+        )
+        self._scale = multiplier / divisor
+        self._slice = self._score_slice
+
+    def compile(self) -> None:
+        self._slice = torch.compile(self._score_slice)
+
+    def scores(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+        """As `scores_from`. Each slice runs again in the backward pass, so no tokens x vocabulary is kept."""
+        columns = (column.split(HEAD_SLICE[hidden.device.type]) for column in (hidden, targets, temperatures))
+        slices = zip(*columns, strict=True)
+        return torch.cat([checkpoint(self._slice, *part, use_reentrant=False) for part in slices])
+
+    @torch.no_grad()
+    def fault(self) -> str | None:
+        """It runs apart from the model, so the two must be seen to agree."""
+        if getattr(self._config, "final_logit_softcapping", None):
+            return "its logits have a soft cap"
+        tokens = torch.arange(10, 14, device=self._model.device)[None]
+        hidden = getattr(self._model.base_model(tokens, use_cache=False), "last_hidden_state", None)
+        expected = self._model(tokens, use_cache=False).logits
+        if hidden is None or not torch.allclose(self._logits(hidden), expected, rtol=1e-4, atol=1e-5):
+            return "its logits are not a plain projection of its last hidden state"
+        return None
+
+    def _score_slice(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+        return scores_from(self._logits(hidden), targets, temperatures)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = self._model.get_output_embeddings()(hidden)
+        return logits if self._scale == 1 else logits * self._scale
+
+
+def scores_from(logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    """[tokens, 2] in fp32: the target's log-probability, and the entropy, which gets no gradient."""
+    logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
+    picked = logprobs.gather(1, targets[:, None])[:, 0]
+    plain = logprobs.detach()
+    return torch.stack([picked, -plain.exp().mul_(plain).sum(-1)], dim=1)

@@ -1,0 +1,118 @@
+"""Cutting an update's rows into passes, and dealing the passes out to the ranks."""
+
+import bisect
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainer.rows import Row, row_to_score
+from trainer.tree import shared_with_previous
+
+PASS_COST = 64
+"""The fixed cost of a pass, in tokens. It only has to make fewer passes win a near tie."""
+IDLE = row_to_score([0, 0], 1, temperature=1.0)
+"""For a rank that has no row of its own. It has no weight in the loss."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    rows: list[Row]
+    chunks: int = 1
+    chunk_tokens: int = 0
+    """The most in one chunk, if there are several."""
+
+    def spans(self, nodes: int, unit: int) -> list[range]:
+        """The nodes of each chunk, padded to multiples of `unit`. The last is full, as it alone runs once."""
+        total = max(-(-nodes // unit), self.chunks) * unit
+        inner = [max(n * unit, total - (self.chunks - n) * self.chunk_tokens) for n in range(1, self.chunks)]
+        return list(itertools.starmap(range, itertools.pairwise([0, *inner, total])))
+
+
+Round = list[Pass]
+"""A pass for each rank. They have the same number of chunks, as ranks exchange weights in step."""
+
+
+def tree_rounds(rows: list[Row], budget: int, ranks: int = 1) -> list[Round]:
+    """A tree of over `budget` nodes goes through in chunks, where that beats computing its stem twice."""
+    trees = _Trees(rows, budget)
+    cheapest = trees.cheapest_cuts()
+    choices = [cheapest]
+    if ranks > 1:
+        choices.append(trees.even_cuts(-(-(len(cheapest) - 1) // ranks) * ranks))
+    by_size = [sorted(itertools.pairwise(cuts), key=lambda part: -trees.size(*part)) for cuts in choices]
+    # A round lasts as long as its largest pass.
+    parts = min(by_size, key=lambda parts: sum(work(trees.size(*part), budget) for part in parts[::ranks]))
+    return [
+        _round([trees.rows[start:end] for start, end in parts[first : first + ranks]], ranks, chunks, budget)
+        for first in range(0, len(parts), ranks)
+        for chunks in [int(-(-trees.size(*parts[first]) // budget))]
+    ]
+
+
+def padded_rounds(rows: list[Row], budget: int, ranks: int = 1) -> list[Round]:
+    """Rows of like length go together. One that is longer than `budget` gets a pass to itself."""
+    most_rows = -(-len(rows) // ranks)
+    parts: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: -len(row.inputs)):
+        if not parts or len(parts[-1]) >= min(most_rows, budget // len(parts[-1][0].inputs)):
+            parts.append([])
+        parts[-1].append(row)
+    return [_round(parts[first : first + ranks], ranks, 1, 0) for first in range(0, len(parts), ranks)]
+
+
+def work(nodes: Any, budget: int) -> Any:
+    """In tokens, for one size of tree or an array of them. All chunks but the last run forward twice."""
+    return nodes + np.maximum(nodes - budget, 0) / 3 + PASS_COST * -(-nodes // budget)
+
+
+def largest_tree(longest_row: int, budget: int) -> int:
+    """A tree's keys and values are all kept, so its size has a bound that does not grow with the batch."""
+    return 2 * longest_row + budget
+
+
+def _round(parts: list[list[Row]], ranks: int, chunks: int, budget: int) -> Round:
+    return [Pass(rows, chunks, budget) for rows in parts + [[IDLE]] * (ranks - len(parts))]
+
+
+class _Trees:
+    """The trees that runs of sorted rows would make."""
+
+    def __init__(self, rows: list[Row], budget: int) -> None:
+        self.rows, self._budget = sorted(rows, key=lambda row: row.keys), budget
+        lengths = np.array([len(row.inputs) for row in self.rows])
+        self._shared = np.array(shared_with_previous(self.rows))
+        self._nodes = np.cumsum([0, *(lengths - self._shared)])
+        self._longest = int(lengths.max())
+        self._limit = largest_tree(self._longest, budget)
+
+    def size(self, start: Any, end: int) -> Any:
+        return self._shared[start] + self._nodes[end] - self._nodes[start]
+
+    def cheapest_cuts(self) -> list[int]:
+        # cost[end] is the least work for rows[:end], and the last of its passes begins at begin[end].
+        cost, begin = np.zeros(len(self.rows) + 1), [0] * (len(self.rows) + 1)
+        first = 0
+        for end in range(1, len(self.rows) + 1):
+            while self.size(first, end) > self._limit:
+                first += 1
+            options = cost[first:end] + work(self.size(slice(first, end), end), self._budget)
+            cost[end], begin[end] = options.min(), first + int(options.argmin())
+        cuts = [len(self.rows)]
+        while cuts[-1]:
+            cuts.append(begin[cuts[-1]])
+        return cuts[::-1]
+
+    def even_cuts(self, count: int) -> list[int]:
+        """At most `count` trees, of which the largest is as small as it can be."""
+        limits = range(self._longest, self._limit + 1)
+        least = bisect.bisect_left(limits, True, key=lambda limit: len(self._filled_to(limit)) - 1 <= count)
+        return self._filled_to(limits[least])
+
+    def _filled_to(self, limit: int) -> list[int]:
+        cuts = [0]
+        while (start := cuts[-1]) < len(self.rows):
+            reach = limit + self._nodes[start] - self._shared[start]
+            cuts.append(int(np.searchsorted(self._nodes, reach, side="right")) - 1)
+        return cuts

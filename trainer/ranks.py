@@ -1,0 +1,91 @@
+"""The trainer's processes: how they meet, and the few things that they say to each other."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from envlib.config import TrainerConfig
+from envlib.errors import DistaffError, first_line
+from modellib.loading import pick_device
+from trainer.seat import RANK_LOST, Seat
+
+log = logging.getLogger("distaff")
+
+UNTIL_THE_NEXT_ORDER = timedelta(days=365)
+"""Sampling may take any time. A rank that dies is noticed at once, as its connections close."""
+
+
+class Ranks:
+    """By default, one process. Neighbours share a layer by tensor parallelism; the others get other rows."""
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, tensor_size: int = 1) -> None:
+        self.device, self.rank, self.size, self.tensor_size = device, rank, size, tensor_size
+        self.data_rank, self.data_size = rank // tensor_size, size // tensor_size
+        self._orders = dist.new_group(backend="gloo", timeout=UNTIL_THE_NEXT_ORDER) if size > 1 else None
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """The first use of the GPU. All ranks must come to it together."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        shape = (self.data_size, self.tensor_size)
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "tensor"))
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over the ranks that have different rows."""
+        if self.data_size > 1:
+            dist.all_reduce(values, group=self.mesh.get_group("data"))
+        return values
+
+    def share(self, message: Any = None) -> Any:
+        """Rank 0's message. It travels as JSON: torch's own way would unpickle what the network brings."""
+        if self.size == 1:
+            return message
+        text = bytearray(json.dumps(message).encode())
+        length = torch.tensor(len(text))
+        dist.broadcast(length, 0, self._orders)
+        text = text if self.rank == 0 else bytearray(int(length))
+        dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0, self._orders)
+        return message if self.rank == 0 else json.loads(text)
+
+    def wait_for_all(self) -> None:
+        if self.size > 1:
+            dist.barrier(self._orders)
+
+
+@contextmanager
+def joined(config: TrainerConfig, seat: Seat | None) -> Iterator[Ranks]:
+    device = pick_device(config.device)
+    if config.ranks == 1:
+        yield Ranks(device)
+        return
+    if seat is None:
+        raise DistaffError(
+            f"trainer.ranks is {config.ranks}. Use `distaff run`, or start this as "
+            f"`torchrun --standalone --nproc-per-node {config.ranks} --no-python distaff train ...`"
+        )
+    if device.type == "cuda":
+        device = pick_device(f"cuda:{(device.index or 0) + seat.local_rank}")
+    elif "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // config.ranks))
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, seat.meeting, rank=seat.rank, world_size=config.ranks)
+    try:
+        yield Ranks(device, seat.rank, config.ranks, config.tensor_parallel)
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        log.error("another rank has stopped, and its log says why: %s", first_line(error))
+        sys.exit(RANK_LOST)
+    dist.destroy_process_group()
