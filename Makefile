@@ -6,8 +6,9 @@ TRANSFORMERS := transformers==5.27.1
 
 # A third party's CPU build, for the tests only. With a GPU they take the makers' own.
 VLLM_VERSION := 0.30.0
+TRL := trl==1.20.0
 
-.PHONY: demo test test-vllm lint format bench docs
+.PHONY: demo test test-vllm lint format bench bench-trl gpu docs
 
 demo: .venv/.ready
 	$(BIN)/distaff run demo $(ARGS)
@@ -30,6 +31,13 @@ format: .venv/.ready
 bench: .venv/.ready
 	$(BIN)/python benchmarks/trainer_step.py $(ARGS)
 
+bench-trl: .venv/.ready .venv-trl/.ready
+	$(BIN)/python benchmarks/versus_trl/compare.py $(ARGS)
+
+gpu: .venv/.ready
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+	$(BIN)/python -m pytest -m 'gpu and not vllm'
+
 docs: .venv/.ready
 	$(BIN)/python docs/reference.py > docs/config.md
 
@@ -50,6 +58,11 @@ endef
 .venv/.ready: pyproject.toml
 	$(new_venv)
 	$(BIN)/pip install -q '$(TORCH)' '$(TRANSFORMERS)' -e '.[dev]'
+	touch $@
+
+.venv-trl/.ready:
+	$(new_venv)
+	$(@D)/bin/pip install -q '$(TORCH)' '$(TRANSFORMERS)' '$(TRL)'
 	touch $@
 
 # PyPI's torchvision and its kin do not load beside a CPU torch, and text needs none of them.

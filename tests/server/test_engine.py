@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 
+from envlib.config import TrainerConfig
 from envlib.pretrained import encode, load_tokenizer, model_folder, render_chat
 from modellib.loading import load_model
+from modellib.reach import EVERYTHING, Reach
 from server.hosting import HttpError
 from server.inference.engine import Engine
 from server.inference.sampling import sample
@@ -22,6 +24,7 @@ from tests.support import (
     tiny_tokenizer,
     tuned_model,
 )
+from trainer.learner import Learner
 
 TOKENIZER = tiny_tokenizer()
 
@@ -30,8 +33,8 @@ TOKENIZER = tiny_tokenizer()
 def start():
     engines = []
 
-    def start(model, max_sequences=64, cache_bytes=2**28):
-        engines.append(Engine(model, max_sequences, cache_bytes))
+    def start(model, max_sequences=64, cache_bytes=2**28, budget=EVERYTHING):
+        engines.append(Engine(model, max_sequences, cache_bytes, budget=budget))
         return engines[-1]
 
     yield start
@@ -201,3 +204,21 @@ def test_how_a_reply_ends(stream, settings, text, through, reasons):
     assert through in TOKENIZER.decode(sent)
     assert through not in TOKENIZER.decode(sent[:-1])
     assert (pieces[-1].finish_reason, pieces[-1].stop_reason) == reasons
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("budget", [Reach(8, sinks=4), Reach(16), Reach(3, sinks=20)])
+def test_under_a_kv_budget_the_cache_stays_small_and_the_trainer_agrees(start, kind, budget):
+    engine, (prompts, lengths) = start(tuned_model(kind), max_sequences=5, budget=budget), mixed_requests()
+    trainer, unbounded = (
+        Learner(tuned_model(kind), TrainerConfig(), kv_budget=one) for one in (budget, EVERYTHING)
+    )
+    for _ in range(2):  # the second round goes on from the first's replies, which are cached
+        pieces = generate(engine, prompts, [5 * budget.size + n for n in lengths], temperature=0.7)
+        for prompt, piece in zip(prompts, pieces, strict=True):
+            sampled = pytest.approx([token.logprob for token in piece.tokens], abs=1e-4)
+            assert trainer.score(prompt + ids_of(piece), len(prompt), 0.7) == sampled
+            assert unbounded.score(prompt + ids_of(piece), len(prompt), 0.7) != sampled
+        prompts = [prompt + ids_of(piece) + [7] for prompt, piece in zip(prompts, pieces, strict=True)][:4]
+        lengths = lengths[:4]
+    assert engine._cache._shape[1] == budget.size

@@ -1,0 +1,53 @@
+"""One rank of several. It trains each case of a file in turn, as the loop would, and saves checkpoints."""
+
+import json
+import sys
+from pathlib import Path
+
+from envlib.config import RunConfig, TrainerConfig
+from envlib.rundir import list_checkpoints
+from tests.support import awkward_groups, tiny_tokenizer
+from trainer import checkpoints
+from trainer.crew import dismiss, follow, lead
+from trainer.ranks import Ranks, joined
+from trainer.seat import Seat
+
+PROBE = list(range(5, 16))
+
+
+def batch(step, lone_row):
+    groups = awkward_groups(step)
+    if lone_row:  # the other ranks get nothing
+        for field in ("tokens", "masks", "scores", "inference_logprobs", "messages", "episodes", "versions"):
+            groups[0][field] = groups[0][field][:1]
+    return groups[:1] if lone_row else groups
+
+
+def train(config, ranks, run_dir, steps):
+    """From the last checkpoint, if there is one. The third step has a single row."""
+    latest = next(reversed(list_checkpoints(run_dir)), None)
+    learner, lines = lead(config, ranks, latest), []
+    for step in range(checkpoints.read_step(latest, "tiny", lora(config)) if latest else 0, steps):
+        probe = {f"probe/{n}": value for n, value in enumerate(learner.score(PROBE, 1, 1.0))}
+        lines.append(probe | learner.step(batch(step, lone_row=step == 2), step))
+        checkpoints.save(run_dir, step + 1, "tiny", learner, tiny_tokenizer())
+    return lines
+
+
+def lora(config):
+    return checkpoints.lora_settings(config.trainer)
+
+
+if __name__ == "__main__":
+    folder, rank, size, device = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+    with joined(
+        TrainerConfig(ranks=size, device=device), Seat(rank, rank, f"file://{folder}/meeting")
+    ) as world:
+        for name, values in json.loads((folder / "cases.json").read_text()).items():
+            config = RunConfig.model_validate(values)
+            ranks = Ranks(world.device, rank, size, config.trainer.tensor_parallel)
+            if rank:
+                follow(config, ranks)
+            else:
+                (folder / f"{name}.json").write_text(json.dumps(train(config, ranks, folder / name, 3)))
+                dismiss(ranks)

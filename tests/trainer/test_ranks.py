@@ -1,0 +1,141 @@
+"""Several real processes, over gloo, against one."""
+
+import contextlib
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from envlib.config import RunConfig
+from envlib.errors import DistaffError
+from envlib.rundir import checkpoint_path
+from tests.support import ROOT, save_tiny, started, tiny_model
+from tests.trainer.rank_process import train
+from trainer import checkpoints
+from trainer.ranks import Ranks
+from trainer.sharding import _plan
+
+ONE = Ranks(torch.device("cpu"))
+CHUNKED = {"micro_batch_tokens": 24, "gradient_checkpointing": True, "kl_coef": 0.1}
+# By name: the number of ranks, the kind of model, and the trainer's settings.
+CASES = {
+    "fsdp": (2, "llama", {}),
+    "fsdp_chunks": (2, "qwen3", CHUNKED | {"updates_per_step": 2, "algorithm": "gspo"}),
+    "fsdp_rows": (2, "lfm2", {"micro_batch_tokens": 100}),
+    "fsdp_lora": (2, "llama", {"lora_rank": 3, "kl_coef": 0.1}),
+    "fsdp_experts": (2, "qwen3_moe", {"routing_replay": True}),
+    "tensor": (2, "llama", {"tensor_parallel": 2}),
+    "tensor_biases": (2, "qwen2", {"tensor_parallel": 2}),
+    "tensor_chunks": (2, "gemma3_text", CHUNKED | {"tensor_parallel": 2}),
+    "resumed": (2, "qwen3", {"tensor_parallel": 2}),
+    "both": (4, "qwen3", CHUNKED | {"tensor_parallel": 2}),
+    "resumed_both": (4, "llama", {"tensor_parallel": 2}),
+}
+BF16 = {
+    "bf16": (2, "llama", {"dtype": "bfloat16"}),
+    "bf16_lora": (2, "llama", {"dtype": "bfloat16", "lora_rank": 3}),
+}
+
+
+def config_of(folder, name, ranks):
+    _, kind, settings = (CASES | BF16)[name]
+    settings = {"dtype": "float32", "learning_rate": 1e-3, "weight_decay": 0.1, "compile": False} | settings
+    settings |= {"ranks": ranks} if ranks > 1 else {"tensor_parallel": 1}
+    return RunConfig(model=str(folder / kind), trainer=settings)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def trained(request, tmp_path_factory):
+    """A folder with the results of the cases that have the given number of ranks."""
+    folders = {}
+
+    def trained(size):
+        if request.param == "cuda" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+        if size not in folders:
+            folders[size] = run_cases(tmp_path_factory.mktemp("ranks"), size, request.param)
+        return folders[size]
+
+    return trained
+
+
+def run_cases(folder, size, device):
+    cases = {name: case for name, case in (CASES | BF16).items() if case[0] == size}
+    for name, (_, kind, _) in cases.items():
+        save_tiny(folder / kind, kind)
+        if name.startswith("resumed"):
+            train(config_of(folder, name, 1), ONE, folder / name, 1)
+    configs = {name: config_of(folder, name, size).model_dump(mode="json") for name in cases}
+    (folder / "cases.json").write_text(json.dumps(configs))
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-m", "tests.trainer.rank_process", folder]
+        ranks = [stack.enter_context(started(*command, n, size, device, cwd=ROOT)) for n in range(size)]
+        outputs = [rank.communicate(timeout=400)[0] for rank in ranks]
+    assert not any(rank.returncode for rank in ranks), "\n".join(outputs)
+    return folder
+
+
+def tensors(checkpoint, pattern):
+    return {name: value for path in checkpoint.glob(pattern) for name, value in load_file(path).items()}
+
+
+def distance(found, expected):
+    assert found.keys() == expected.keys()
+    norm = torch.nn.utils.get_total_norm
+    return norm([found[name] - expected[name] for name in expected]) / norm(list(expected.values()))
+
+
+def assert_same_training(run_dir, expected_dir):
+    """AdamW hides the gradient's scale from the weights, so its moments are compared too."""
+    start, found, expected = (
+        checkpoint_path(*at) for at in [(expected_dir, 1), (run_dir, 3), (expected_dir, 3)]
+    )
+    before, ours, theirs = (tensors(one, "*.safetensors") for one in (start, found, expected))
+    assert distance(*({name: one[name] - before[name] for name in one} for one in (ours, theirs))) < 2e-3
+    ours, theirs = (tensors(one, "optimizer/*") for one in (found, expected))
+    for part in ("exp_avg", "exp_avg_sq", "step"):
+        assert (
+            distance(*({k: v for k, v in one.items() if k.endswith(part)} for one in (ours, theirs))) < 1e-4
+        )
+
+
+def test_ranks_give_the_update_of_one_process_and_checkpoints_load_at_another_count(
+    trained, tmp_path, subtests
+):
+    """It is one test, so that one start of the processes serves it."""
+    for name, (size, _, _) in CASES.items():
+        with subtests.test(name):
+            folder, one = trained(size), tmp_path / name
+            expected = train(config_of(folder, name, 1), ONE, one, 3)
+            found = json.loads((folder / f"{name}.json").read_text())
+            assert found == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in expected[-len(found) :]]
+            assert_same_training(folder / name, one)
+
+            second = checkpoint_path(folder / name, 2)
+            assert json.loads((second / checkpoints.STATE).read_text())["format"] == 3
+            assert len([path for path in second.glob("optimizer/*") if load_file(path)]) == size
+            shutil.copytree(second, checkpoint_path(tmp_path / f"{name}-resumed", 2))
+            train(config_of(folder, name, 1), ONE, tmp_path / f"{name}-resumed", 3)
+            assert_same_training(tmp_path / f"{name}-resumed", one)
+    for name in BF16:
+        with subtests.test(name):
+            train(config_of(trained(2), name, 1), ONE, tmp_path / name, 1)
+            found, expected = (
+                tensors(checkpoint_path(at / name, 1), "optimizer/*") for at in (trained(2), tmp_path)
+            )
+            assert {value.dtype for value in found.values()} == {torch.float32}
+            assert (
+                distance(*({k: v for k, v in one.items() if k.endswith("avg")} for one in (found, expected)))
+                < 0.1
+            )
+
+
+@pytest.mark.parametrize(
+    ("kind", "parts", "words"), [("qwen3_moe", 2, "cannot be split"), ("llama", 4, "num_key_value_heads, 2")]
+)
+def test_a_model_that_does_not_split_is_refused(kind, parts, words):
+    with pytest.raises(DistaffError, match=words):
+        _plan(tiny_model(kind), parts)
