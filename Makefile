@@ -32,7 +32,8 @@ bench: .venv/.ready
 	$(BIN)/python benchmarks/trainer_step.py $(ARGS)
 
 bench-trl: .venv/.ready .venv-trl/.ready
-	$(BIN)/python benchmarks/versus_trl/compare.py $(ARGS)
+	$(BIN)/python benchmarks/trl_parity.py
+	$(BIN)/python benchmarks/versus_trl.py $(ARGS)
 
 gpu: .venv/.ready
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -1,4 +1,4 @@
-# LongProc's HTML to TSV with RLOO, meant for one 48 GB card. It does not fit one yet: see docs/longproc.md.
+# LongProc's HTML to TSV with RLOO, for one 48 GB card. It has never been run: see docs/scaling.md.
 # Give your copy of LongProc's data folder with --set env.data=FOLDER.
 model: Qwen/Qwen2.5-7B-Instruct
 
@@ -12,10 +12,20 @@ env:
   format_bonus: 0.2
   eval_tasks: 16
 
+inference:
+  backend: vllm
+  colocate: true
+  memory_share: 0.55
+  max_model_len: 32768
+
 trainer:
   algorithm: rloo
   steps: 200
   groups_per_step: 2
-  learning_rate: 5.0e-6
+  lora_rank: 16
+  optimizer: paged_adamw_8bit
+  learning_rate: 5.0e-5
+  gradient_checkpointing: true
+  micro_batch_tokens: 8192
   eval_every: 100
   checkpoint_every: 50

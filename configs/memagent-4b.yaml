@@ -1,4 +1,4 @@
-# MemAgent as published for Qwen3-4B. It has never been run: see docs/memagent.md.
+# MemAgent as published for Qwen3-4B, on eight 80 GB cards. It has never been run: see docs/scaling.md.
 # Give the training file with --set env.data=FILE.
 model: Qwen/Qwen3-4B
 
@@ -18,6 +18,11 @@ env:
   chat_template_kwargs: {enable_thinking: false}
 
 inference:
+  backend: vllm
+  servers: 4
+  tensor_parallel: 2
+  colocate: true
+  memory_share: 0.7
   max_model_len: 32768
 
 trainer:
@@ -32,6 +37,9 @@ trainer:
   learning_rate: 1.0e-6
   weight_decay: 0.1
   betas: [0.9, 0.98]
+  ranks: 8
+  tensor_parallel: 2
+  gradient_checkpointing: true
   micro_batch_tokens: 9216
   eval_every: 50
   checkpoint_every: 50

@@ -1,8 +1,10 @@
 """The `distaff` command. Each subcommand imports what it needs, so that `--help` and errors are quick."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
+import math
 import os
 from pathlib import Path
 
@@ -51,6 +53,20 @@ def _train(args: argparse.Namespace) -> None:
     run_trainer(load_config(args.config, overrides), args.run_dir, supervised=False, seat=seat)
 
 
+def _doctor(args: argparse.Namespace) -> None:
+    from launcher.doctor import doctor
+    from launcher.environments import load_with_env_files
+
+    doctor(load_with_env_files(args.config, args.set), args.gpu_gib, args.tokens and math.ceil(args.tokens))
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 2**30:
+            return float(text)
+    raise argparse.ArgumentTypeError("must be a number above 0")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="distaff", description="Reinforcement learning for language models."
@@ -67,12 +83,23 @@ def _parser() -> argparse.ArgumentParser:
     api = add("api", _api, "run the rollout API alone")
     infer = add("infer", _infer, "run the embedded inference server alone")
     train = add("train", _train, "run the trainer alone")
-    for sub, default in [(run, "runs/<config's name>"), (train, "the rollout API's")]:
+    doctor = add("doctor", _doctor, "estimate a run's memory before it starts")
+    for sub in (run, train, doctor):
         sub.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped recipe such as demo")
-        sub.add_argument("--run-dir", type=Path, metavar="DIR", help=f"default: {default}")
         sub.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
         )
+    for sub, default in [(run, "runs/<config's name>"), (train, "the rollout API's")]:
+        sub.add_argument("--run-dir", type=Path, metavar="DIR", help=f"default: {default}")
+    doctor.add_argument(
+        "--gpu-gib", type=_positive, metavar="N", help="for GPUs of this size, not this machine"
+    )
+    doctor.add_argument(
+        "--tokens",
+        type=_positive,
+        metavar="N",
+        help="the longest prompt with its reply; default: the context",
+    )
     api.add_argument("--port", metavar="P", help=f"default: {API_PORT}")
     api.add_argument(
         "--run-dir", type=Path, default=BY_HAND_DIR, metavar="DIR", help=f"default: {BY_HAND_DIR}"

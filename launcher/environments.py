@@ -15,6 +15,7 @@ from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
 from envlib.driver import env_name
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, first_line
+from envlib.settings import find_config, load_config
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,19 @@ class Environment:
     cls: type[BaseEnv]
     config: BaseEnvConfig
     servers: list[APIServerConfig]
+
+
+def load_with_env_files(name: str, overrides: list[str]) -> RunConfig:
+    """An environment's file is looked for beside the config first, and then in the working directory."""
+    config = load_config(name, overrides)
+    for entry in config.env:
+        source, colon, cls = str(entry.get("type")).partition(":")
+        if source.endswith(".py"):
+            for path in (find_config(name).parent / source, Path(source).expanduser()):
+                if path.is_file():
+                    entry["type"] = f"{path.resolve()}{colon}{cls}"
+                    break
+    return config
 
 
 def resolve_environments(run: RunConfig) -> dict[str, Environment]:

@@ -13,8 +13,8 @@ from envlib.errors import DistaffError
 from envlib.pretrained import model_folder
 from envlib.protocol import Status
 from envlib.rundir import CONFIG, exclusive
-from envlib.settings import find_config, load_config
-from launcher.environments import resolve_environments
+from envlib.settings import find_config
+from launcher.environments import load_with_env_files, resolve_environments
 from launcher.progress import Progress
 from launcher.resume import save_config
 from launcher.servers import Servers
@@ -27,8 +27,7 @@ WATCH_SECONDS = 0.25
 
 
 def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
-    config, source = load_config(name, overrides), find_config(name)
-    _find_env_files(config, source.parent)
+    config, source = load_with_env_files(name, overrides), find_config(name)
     served, starts_servers = _with_ports(config), not config.inference.urls
     if starts_servers and config.inference.backend == "vllm":
         served.inference.vllm_python = find_python(config.inference.vllm_python)
@@ -118,14 +117,3 @@ def _with_ports(config: RunConfig) -> RunConfig:
             loopback_url(take(own.port + n if own.port else 0)) for n in range(own.servers)
         ]
     return served
-
-
-def _find_env_files(config: RunConfig, folder: Path) -> None:
-    """An environment's file is looked for beside the config first, and then in the working directory."""
-    for entry in config.env:
-        source, colon, cls = str(entry.get("type")).partition(":")
-        if source.endswith(".py"):
-            for path in (folder / source, Path(source).expanduser()):
-                if path.is_file():
-                    entry["type"] = f"{path.resolve()}{colon}{cls}"
-                    break

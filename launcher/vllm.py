@@ -82,10 +82,15 @@ def _watch(process: subprocess.Popen[bytes], url: str) -> int:
             was_up = up
 
 
+def memory_share(config: RunConfig, index: int) -> float:
+    return config.inference.memory_share or (
+        SHARED_GPU_SHARE if config.shares_a_gpu(index) else OWN_GPU_SHARE
+    )
+
+
 def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool) -> list[str]:
     own, name, rank = config.inference, config.required_model(), config.trainer.lora_rank
     cache_gib = own.kv_cache_gib or (CPU_CACHE_GIB if on_cpu else None)
-    share = own.memory_share or (SHARED_GPU_SHARE if config.shares_a_gpu(index) else OWN_GPU_SHARE)
     flags = {
         # The folder, so that it has the trainer's revision and needs no network.
         "model": model_folder(name).resolve(),
@@ -102,7 +107,7 @@ def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool) -> list[s
         "max-num-seqs": own.max_sequences,
         "max-model-len": own.max_model_len,
         "kv-cache-memory-bytes": cache_gib and int(cache_gib * 2**30),
-        "gpu-memory-utilization": not on_cpu and share,
+        "gpu-memory-utilization": not on_cpu and memory_share(config, index),
         "tensor-parallel-size": own.tensor_parallel,
         "enforce-eager": on_cpu,
         "no-enable-chunked-prefill": on_cpu,  # there it dies of a seeded request whose prompt is split

@@ -25,9 +25,9 @@ def group_of_length(length, reply_lengths, seed=0):
     return ScoredDataGroup.from_episodes(episodes, 1.0)
 
 
-def peak_bytes(groups, **settings):
+def peak_bytes(groups, model=None, **settings):
     """Of all the tensors that a backward pass allocates, by torch's own record of its allocator."""
-    learner = Learner(tuned_model(max_position_embeddings=2**15), TrainerConfig(**settings))
+    learner = Learner(model or tuned_model(), TrainerConfig(**settings))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         learner.backward(learner.rows(groups), 0)
     events = [one for one in record.profiler.kineto_results.events() if one.name() == "[memory]"]

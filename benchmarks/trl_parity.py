@@ -1,0 +1,82 @@
+"""Loss and gradient against TRL's. TRL takes a whole step and saves its batch, and Distaff trains on that."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from versus_trl import endless_model, make_job, run_trl
+
+from envlib import ScoredDataGroup
+from envlib.config import TrainerConfig
+from envlib.pretrained import encode, load_tokenizer
+from modellib.loading import load_model
+from trainer.learner import Learner
+
+LENGTHS, GROUP_SIZE, TEMPERATURE = [5, 24, 13, 9, 17, 3, 20, 11], 4, 0.8
+REWARD_SCALE = 100
+"""TRL adds 1e-4 to the rewards' deviation, and Distaff 1e-6. With large rewards, neither counts."""
+TOLERANCE = 1e-4
+
+# TRL's trainer and settings, and Distaff's.
+CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "grpo": ("GRPO", {"loss_type": "dapo"}, {}),
+    "rloo": ("RLOO", {}, {"aggregation": "constant", "aggregation_constant": 1}),
+    "dr_grpo": (
+        "GRPO",
+        {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"aggregation_constant": max(LENGTHS)},
+    ),
+    "gspo": ("GRPO", {"loss_type": "grpo", "importance_sampling_level": "sequence"}, {}),
+    "cispo": ("GRPO", {"loss_type": "cispo", "epsilon_high": 5.0}, {}),
+}
+
+
+def groups_of(job: dict[str, Any], replies: list[list[int]]) -> list[ScoredDataGroup]:
+    groups = []
+    for number, text in enumerate(job["prompts"]):
+        prompt, own = (
+            encode(load_tokenizer(job["model"]), text),
+            slice(number * GROUP_SIZE, (number + 1) * GROUP_SIZE),
+        )
+        tokens, masks = (
+            [start + reply for reply in replies[own]] for start in (prompt, [-100] * len(prompt))
+        )
+        groups.append(
+            ScoredDataGroup(tokens=tokens, masks=masks, scores=job["rewards"][own], temperature=TEMPERATURE)
+        )
+    return groups
+
+
+def main(scratch: Path) -> None:
+    job = make_job(endless_model(scratch), [40, 25], LENGTHS, GROUP_SIZE)
+    job["rewards"] = [REWARD_SCALE * reward for reward in job["rewards"]]
+    shared = {"per_device_train_batch_size": 4, "temperature": TEMPERATURE, "max_grad_norm": 0}
+    job["runs"] = [
+        {"trainer": kind, "settings": shared | settings, "gradient_file": str(scratch / name)}
+        for name, (kind, settings, _) in CASES.items()
+    ]
+    print("| algorithm | loss, TRL | loss, Distaff | gradients differ by |\n|---|---|---|---|")
+    norm, faults = torch.nn.utils.get_total_norm, []
+    for (name, (_, _, settings)), (step,) in zip(CASES.items(), run_trl(job, scratch)[0], strict=True):
+        model = load_model(job["model"], torch.device("cpu"), torch.float32)
+        learner = Learner(model, TrainerConfig.model_validate({"algorithm": name} | settings))
+        rows = learner.rows(groups_of(job, step["replies"]))
+        loss, theirs = learner.backward(rows, 0)[0].item(), load_file(scratch / name)
+        if name == "rloo":
+            # TRL has one ratio for a sequence, and so counts its advantage once, not once for each token.
+            loss += sum(row.advantage * row.weight * (len(row.places) - 1) for row in rows)
+        difference = norm([one.grad - theirs[key] for key, one in model.named_parameters()]) / norm(
+            list(theirs.values())
+        )
+        print(f"| `{name}` | {step['loss']:.6f} | {loss:.6f} | {difference:.0e} |", flush=True)
+        if not (difference < TOLERANCE and abs(loss - step["loss"]) < TOLERANCE):
+            faults.append(name)
+    sys.exit(f"not equal to TRL's: {', '.join(faults)}" if faults else 0)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
