@@ -40,6 +40,8 @@ def _changes(old: dict[str, Any], new: dict[str, Any], envs: dict[str, Environme
     pairs = [(key, old[key], new[key]) for key in ("model", "seed")] + [("env", *names)]
     for key in ("lora_rank", "lora_alpha", "lora_targets") if new["trainer"]["lora_rank"] else ("lora_rank",):
         pairs.append((f"trainer.{key}", old["trainer"][key], new["trainer"][key]))
+    for key in ("kv_window", "kv_sinks") if new["inference"]["kv_window"] else ("kv_window",):
+        pairs.append((f"inference.{key}", old["inference"][key], new["inference"][key]))
     if names[0] == names[1]:
         for before, now in zip(old["env"], new["env"], strict=True):
             free = free_keys(envs[now["name"]].config)

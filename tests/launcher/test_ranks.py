@@ -29,6 +29,7 @@ def test_two_ranks_train_under_a_kv_budget_a_dead_one_is_named_and_one_rank_resu
         output = launcher.communicate(timeout=60)[0]
     assert "rank 1 of the trainer was killed by SIGKILL" in output
     assert not alive(children)
+    assert "inference.kv_window was 6" in run(config, *settings, "inference.kv_window=7")[1]
     steps = len(json_lines(metrics)) + 1
     status, output, lines = run(config, *settings, f"trainer.steps={steps}")
     assert status == 0, output
