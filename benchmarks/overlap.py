@@ -1,6 +1,6 @@
 """A SIMULATION of how much of its time the trainer waits: on-policy, asynchronous, and with partial rollouts.
 
-The rollout API, the environment, its client and the calls of a swap are the real ones, over HTTP. The server
+The rollout API, the environment, its client and the calls of a swap are the real ones, over HTTP. The two servers
 and the trainer only take the time that a 7B model might on a GPU each, on a clock that runs fast.
 """
 
@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from threading import Thread
@@ -31,9 +32,9 @@ from server.api import RolloutApi
 from server.hosting import listen, run_app
 from trainer.client import RolloutClient
 from trainer.metrics import batch_metrics
-from trainer.samplers import Samplers
+from trainer.samplers import Sampler, Samplers, in_parallel
 
-SPEED = 20
+SPEED = 10
 """Simulated seconds in a real one."""
 UNIT = 32
 """The tokens that one id stands for. Else the fast clock would magnify the cost of their JSON."""
@@ -42,10 +43,10 @@ GROUPS, GROUP_SIZE, PROMPT_TOKENS = 16, 8, 512
 MEDIAN_TOKENS, SPREAD, MAX_TOKENS = 800, 1.0, 8192  # log-normal
 MAX_SEQUENCES, PASS_SECONDS, SEQUENCE_SECONDS, PREFILL_RATE = 256, 0.015, 0.00004, 20_000
 TRAIN_RATE, LOAD_SECONDS = 4000, 1.0
-WARM_UP_STEPS, STEPS = 8, 24
+SERVERS, STEPS = 2, 21
 
 # max_staleness and partial_rollouts
-MODES = [(0, True), (4, False), (1, True), (2, True), (4, True), (8, True)]
+MODES = [(0, True), (6, False), (2, True), (6, True)]
 
 
 @dataclass
@@ -97,6 +98,7 @@ class ScriptedServer:
         return {}
 
     async def decode(self) -> None:
+        due = time.monotonic()
         while True:
             prefill = 0
             while self.waiting and not self.paused and len(self.running) < MAX_SEQUENCES:
@@ -105,7 +107,9 @@ class ScriptedServer:
                 self.cached.add(request.prompt[0])
             batch = self.running
             seconds = prefill / PREFILL_RATE + UNIT * (PASS_SECONDS + SEQUENCE_SECONDS * len(batch))
-            await asyncio.sleep(seconds / SPEED if batch else 0.002)
+            # By the clock, so that the fast clock does not magnify each late waking.
+            due = due + seconds / SPEED if batch else time.monotonic() + 0.002
+            await asyncio.sleep(due - time.monotonic())
             if batch is self.running:  # else it was cut
                 for request in batch:
                     request.sampled += 1
@@ -135,32 +139,39 @@ def host(app: FastAPI) -> str:
 
 
 def simulate(mode: tuple[int, bool]) -> str:
-    staleness, partial = mode
+    staleness, cuts = mode
     logging.disable()
     with tempfile.TemporaryDirectory() as run_dir:
-        api_url, server_url = host(RolloutApi(Path(run_dir)).app()), host(ScriptedServer().app())
+        api_url, urls = (
+            host(RolloutApi(Path(run_dir)).app()),
+            [host(ScriptedServer().app()) for _ in range(SERVERS)],
+        )
         settings = BaseEnvConfig(group_size=GROUP_SIZE, max_episodes=10_000, rollout_server_url=api_url)
-        driver = Driver(LongTail(settings, APIServerConfig(base_url=server_url)), 0, 60)
+        driver = Driver(LongTail(settings, [APIServerConfig(base_url=url) for url in urls]), 0, 60)
         Thread(target=lambda: asyncio.run(serve(driver)), daemon=True).start()
-        config = RunConfig.model_validate({"partial_rollouts": partial, "inference": {"urls": [server_url]}})
-        steps = train(RolloutClient(api_url, 60), Samplers(config), staleness)[WARM_UP_STEPS:]
+        config = RunConfig.model_validate({"partial_rollouts": cuts, "inference": {"urls": urls}})
+        steps = train(RolloutClient(api_url, 60), Samplers(config), staleness)[-STEPS:]
     seconds, busy, tokens, age, dropped = (fmean(column) for column in zip(*steps, strict=True))
-    name = "on-policy" if not staleness else "asynchronous" + ", partial rollouts" * partial
+    name = "on-policy" if not staleness else "asynchronous" + ", partial rollouts" * cuts
     figures = f"{seconds:.0f} | {tokens / seconds:,.0f} | {1 - busy / seconds:.1%} | {age:.1f}"
     return f"| {name} | {staleness} | {figures} | {dropped * STEPS:.0f} |"
+
+
+def swap(label: Label, sampler: Sampler) -> None:
+    sampler.swap(lambda: time.sleep(LOAD_SECONDS / SPEED))
+    sampler.holds = label
+    sampler.set_label(label)
 
 
 def train(api: RolloutClient, samplers: Samplers, staleness: int) -> list[tuple[float, ...]]:
     """For each step: its seconds, those spent training, its tokens, their staleness, and dropped groups."""
     sizes = {"steps": 1000, "groups_per_step": GROUPS, "max_tasks_per_step": 2 * GROUPS}
     api.register(TrainerInfo(model="scripted", vocab_size=10_000, step=0, max_staleness=staleness, **sizes))
-    (sampler,) = samplers.all
     steps: list[tuple[float, ...]] = []
-    for version in range(WARM_UP_STEPS + STEPS):
+    for version in range(staleness + 2 + STEPS):  # the first ones fill the pipeline
         began = time.monotonic()
-        sampler.swap(lambda: time.sleep(LOAD_SECONDS / SPEED))
-        sampler.holds = Label(version)
-        sampler.set_label(sampler.holds)
+        for _, outcome in in_parallel(partial(swap, Label(version)), samplers.all):
+            outcome.result()
         api.published(version, evaluate=False)
         batch = api.lease(version + 1)
         metrics = batch_metrics(batch)

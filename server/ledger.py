@@ -231,11 +231,18 @@ class Ledger:
         pending = self.pending()
         if not self._open() or not pending:
             return False
-        # This step is the last chance of these. Going on without them would select against long episodes.
-        due = "SELECT 1 FROM tasks WHERE step IS NULL AND state = 'sampling' AND version <= ?"
-        if self.db.execute(due, [oldest]).fetchone():
+        size = self.trainer.groups_per_step
+        if pending["queued"] < size and pending["sampling"]:
             return False
-        return pending["queued"] >= self.trainer.groups_per_step or not pending["sampling"]
+        # Going on must not leave more old tasks than the coming steps can take in time. Those would go
+        # stale, which would select against long episodes.
+        query = "SELECT state, version FROM tasks WHERE step IS NULL AND state != 'dropped' ORDER BY version"
+        sampling = queued = 0
+        for state, version in self.db.execute(query):
+            sampling, queued = sampling + (state == "sampling"), queued + (state == "queued")
+            if sampling and sampling + max(0, queued - size) > size * (version - oldest):
+                return False
+        return True
 
     def _settle(self, task: int, outcome: Outcome, reason: str | None, group: ScoredDataGroup | None) -> None:
         with self.db:

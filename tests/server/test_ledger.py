@@ -75,6 +75,19 @@ def test_a_group_from_old_weights_is_dropped_as_stale():
     assert ledger.counts()[1] == {"stale": 1}
 
 
+def test_young_groups_do_not_take_the_places_that_old_ones_need():
+    ledger = opened(max_staleness=2)
+    for step, tickets in [(1, [0, 1]), (2, [6, 7])]:
+        for ticket in tickets:
+            ledger.add(group_of([0, 1], ticket, version=step - 1))
+        batch = ledger.lease(step)
+        ledger.publish(1, evaluate=False)
+        ledger.admit()
+    assert batch is None  # else four tasks of version 0 would be left for step 3, their last chance
+    answer(ledger)
+    assert keys(ledger.lease(2)) == [2, 3]
+
+
 def test_posting_twice_stores_once():
     ledger = opened()
     assert [ledger.add(group_of([0, 1], 0)) for _ in range(2)] == [True, False]
@@ -136,5 +149,6 @@ def test_in_any_order_of_arrival_each_task_is_accounted_for_once(rng, staleness,
     assert len(set(used)) == len(used) == states["leased"]
     assert sum(states.values()) == ledger.env("toy")["next_ticket"]
     assert Counter(reasons).total() == states["dropped"]
+    assert "stale" not in reasons
     if staleness == 0:
         assert used == [ticket for ticket in range(100) if ticket not in flat][: len(used)]
