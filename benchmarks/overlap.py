@@ -1,6 +1,6 @@
 """A SIMULATION of how much of its time the trainer waits: on-policy, asynchronous, and with partial rollouts.
 
-The rollout API, the environment, its client and the calls of a swap are the real ones, over HTTP. The two servers
+The rollout API, the environment, its client and the calls of a swap are the real ones, over HTTP. Two servers
 and the trainer only take the time that a 7B model might on a GPU each, on a clock that runs fast.
 """
 

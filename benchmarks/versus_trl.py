@@ -14,9 +14,11 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from measure import measure
 
@@ -60,13 +62,14 @@ WORKLOADS = {
 }
 # The fastest that `--tune` found.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "long_prompts": {"per_device_train_batch_size": 1},
+    "long_prompts": {"per_device_train_batch_size": 4, "cache_implementation": "static"},
     "long_replies": {"per_device_train_batch_size": 1},
 }
-TRL_CHOICES = [{"per_device_train_batch_size": rows} for rows in (1, 2, 4, 8)]
-TRL_CHOICES += [{"per_device_train_batch_size": 2, "cache_implementation": "static"}]  # type: ignore[dict-item]
-DISTAFF_SETTINGS = {"micro_batch_tokens": 768}
+TRL_CHOICES: list[dict[str, Any]] = [{"per_device_train_batch_size": rows} for rows in (1, 2, 4, 8)]
+TRL_CHOICES[1] |= {"cache_implementation": "static"}  # it shows in the sampling, and the rows in the training
+DISTAFF_SETTINGS = {"gradient_checkpointing": True}
 
+T = TypeVar("T")
 Figures = dict[str, list[float]]
 
 
@@ -102,6 +105,12 @@ def make_job(
     }
 
 
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """In a passing process. With torch loaded, this one would bear a part of Distaff's shared memory."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def peak_of(command: list[Any], scratch: Path, environment: dict[str, str]) -> float:
     with (scratch / "log").open("w") as log:
         result = measure(
@@ -109,7 +118,7 @@ def peak_of(command: list[Any], scratch: Path, environment: dict[str, str]) -> f
         )
     if result.status:
         sys.exit(f"{command[0]} failed:\n{(scratch / 'log').read_text()[-3000:]}")
-    return result.peak_gib
+    return result.proportional_gib
 
 
 def run_trl(job: dict[str, Any], scratch: Path) -> tuple[list[list[dict[str, Any]]], float]:
@@ -137,7 +146,7 @@ def time_distaff(job: dict[str, Any], scratch: Path) -> Figures:
     config = {
         "model": job["model"],
         "env": {"type": str(HERE / "fixed_lengths.py"), "job": str(scratch / "job.json"), "group_size": 8},
-        "inference": {"device": "cpu", "dtype": job["dtype"]},
+        "inference": {"device": "cpu", "colocate": True, "dtype": job["dtype"]},
         "trainer": {
             "device": "cpu",
             "dtype": job["dtype"],
@@ -192,19 +201,19 @@ def table_row(workload: str, side: str, found: Figures) -> str:
 
 def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each side")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in a run")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--tune", action="store_true", help="only try TRL's settings")
     args = parser.parse_args()
-    model, ratios = endless_model(scratch), {}
+    model, ratios = apart(endless_model, scratch), {}
     print(
         "| workload | system | seconds a step | sampling | training | publishing | peak GiB |\n"
         + "|---" * 7
         + "|"
     )
     for name, (prompt, lengths) in WORKLOADS.items():
-        job = make_job(model, [prompt] * (args.steps + 1), lengths) | {"dtype": args.dtype}
+        job = apart(make_job, model, [prompt] * (args.steps + 1), lengths) | {"dtype": args.dtype}
         if args.tune:
             for settings in TRL_CHOICES:
                 print(table_row(name, f"TRL, {settings}", time_trl(job, settings, scratch)), flush=True)
@@ -219,7 +228,10 @@ def main(scratch: Path) -> None:
                 for key, values in found.items():
                     total[key] += values
         print(table_row(name, "Distaff", ours), table_row(name, "TRL", theirs), sep="\n", flush=True)
-        rate, reached = matmul_rate(args.dtype), needed_operations(prompt, lengths) / median(ours["train"])
+        rate, reached = (
+            apart(matmul_rate, args.dtype),
+            needed_operations(prompt, lengths) / median(ours["train"]),
+        )
         print(f"Distaff trains at {reached / rate:.0%} of {rate / 1e9:.0f} GFLOP/s", file=sys.stderr)
         ratios[name] = round(median(theirs["step"]) / median(ours["step"]), 2)
     print(json.dumps(ratios))

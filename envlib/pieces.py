@@ -22,6 +22,8 @@ FIXED_FIELDS = {
     "return_token_ids": True,
     "return_weight_versions": True,
 }
+STREAM_INTERVAL = 16
+"""Tokens in a chunk. A stream only guards against a death, and each chunk costs both sides."""
 
 
 class NoTokenIds(DistaffError):
@@ -33,6 +35,7 @@ async def ask_for_piece(
 ) -> tuple[Piece, Exception | None]:
     """The tokens that came, and the failure that ended them, if one did. With no tokens it raises."""
     piece, failure, ended = Piece(), None, False
+    request = request | ({"stream_interval": STREAM_INTERVAL} if request.get("stream") else {})
     try:
         async with service.stream("/completions", request | FIXED_FIELDS) as reply:
             async for body in _bodies(reply):

@@ -103,7 +103,6 @@ def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool) -> list[s
         "load-format": "safetensors",
         "enable-prefix-caching": True,
         "disable-uvicorn-access-log": True,
-        "stream-interval": 16,  # streams only guard against a death, and each chunk costs both sides
         "max-num-seqs": own.max_sequences,
         "max-model-len": own.max_model_len,
         "kv-cache-memory-bytes": cache_gib and int(cache_gib * 2**30),

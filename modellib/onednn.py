@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+FEW_ROWS = 8
+
 
 def use_onednn(model: nn.Module) -> None:
     """Change how the model's linear layers multiply, where that is possible. Their parameters stay."""
@@ -20,7 +22,21 @@ def use_onednn(model: nn.Module) -> None:
                 module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
 
 
+def can_pack(layer: nn.Module) -> bool:
+    return getattr(layer.forward, "__func__", None) is _forward
+
+
+def pack(layer: Any, weight: Tensor | None) -> None:
+    """From now on multiply by this weight, in oneDNN's own order and with no gradient. `None` undoes it.
+
+    A few rows then take little more time than reading the weight does.
+    """
+    layer.packed = None if weight is None else torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
+
+
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if (packed := getattr(layer, "packed", None)) is not None:
+        return torch.ops.mkldnn._linear_pointwise(inputs, packed, layer.bias, "none", [], "")
     plain = (
         type(inputs) is Tensor and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
     )
@@ -48,7 +64,7 @@ class _Product(torch.autograd.Function):
         for_inputs, for_weight = context.needs_input_grad
         return (
             _product(gradient, weight.t()) if for_inputs else None,
-            gradient.reshape(-1, len(weight)).t() @ inputs.reshape(-1, weight.shape[1])
+            _product(gradient.reshape(-1, len(weight)).t(), inputs.reshape(-1, weight.shape[1]).t())
             if for_weight
             else None,
         )

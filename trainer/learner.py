@@ -170,6 +170,10 @@ class Learner:
             recompute_layers(scorer.model, self.routers)
         if self.ranks.size > 1:
             shard(scorer, self.ranks, self.dtype)
+        elif self.ranks.device.type == "cpu":
+            # Tied, the embedding can add its few rows to the head's gradient, and need no matrix of its own.
+            embedding = scorer.model.get_input_embeddings()
+            embedding.sparse = embedding.weight is scorer.model.get_output_embeddings().weight
 
     def _compiles(self) -> bool:
         if self.config.compile is not None:

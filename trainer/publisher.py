@@ -91,7 +91,13 @@ class Publisher:
     def making_room(self) -> Iterator[None]:
         """Colocated servers sleep inside this."""
         sleepers = self._samplers.serving() if self._config.inference.colocate else []
-        asleep = self._each(lambda sampler: sampler.post("/sleep?level=1"), sleepers, "sleep")
+
+        def sleep(sampler: Sampler) -> None:
+            # Weights that are about to be replaced need not be kept. vLLM would lose its buffers with them.
+            discard = isinstance(self.transfer, FileTransfer) and not sampler.is_vllm
+            sampler.post(f"/sleep?level={2 if discard else 1}")
+
+        asleep = self._each(sleep, sleepers, "sleep")
         try:
             yield
         finally:

@@ -146,7 +146,15 @@ class Completions:
             for choice in range(body.n):
                 seed = None if body.seed is None else body.seed + choice
                 sequences.append(
-                    Sequence(len(sequences), prompt, sampling, seed, self.tokenizer, deliver, body.stream)
+                    Sequence(
+                        len(sequences),
+                        prompt,
+                        sampling,
+                        seed,
+                        self.tokenizer,
+                        deliver,
+                        body.stream * (body.stream_interval or 1),
+                    )
                 )
         self.engine.submit(sequences)
         unfinished = len(sequences)

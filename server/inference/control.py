@@ -52,8 +52,8 @@ def control_routes(completions: Completions) -> APIRouter:
         return {"is_paused": engine.paused}
 
     @routes.post("/sleep")
-    async def sleep() -> None:
-        await asyncio.wrap_future(engine.sleep())
+    async def sleep(level: int = 1) -> None:
+        await asyncio.wrap_future(engine.sleep(discard=level == 2))
 
     @routes.post("/wake_up")
     async def wake_up() -> None:

@@ -64,7 +64,7 @@ class Engine:
             self._logits = plain_logits
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
-        self._order(self._measure_cache).result()
+        self._order(self._prepare).result()
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Each is answered through its `deliver`. Setting its `done` cancels it."""
@@ -74,6 +74,8 @@ class Engine:
         """Runs between two passes, paused or not, and leaves the cache alone."""
 
         def score() -> list[Token]:
+            if not self._weights.present:
+                raise HttpError(503, "the weights were discarded in sleep. Load some")
             running = self.adapters.active
             try:
                 self.adapters.activate(adapter)
@@ -99,12 +101,17 @@ class Engine:
     def resume(self) -> Future[None]:
         return self._order(lambda: setattr(self, "paused", False))
 
-    def sleep(self) -> Future[None]:
-        """End every request, and give up the device's memory until `wake`."""
+    def sleep(self, discard: bool = False) -> Future[None]:
+        """End every request, and give up the device's memory until `wake`.
+
+        With `discard` the weights are not kept, and new requests wait for a `load` too.
+        """
 
         def sleep() -> None:
             self.asleep = True
             self._abort()
+            if discard:
+                self._weights.discard()
             self._move(torch.device("cpu"))
 
         return self._order(sleep)
@@ -127,7 +134,11 @@ class Engine:
         return self._order(load)
 
     def load_adapter(self, name: str, folder: Path) -> Future[None]:
-        return self._order(lambda: self.adapters.load(name, folder))
+        def load() -> None:
+            self._weights.unpack()  # peft may read a layer's weight
+            self.adapters.load(name, folder)
+
+        return self._order(load)
 
     def unload_adapter(self, name: str) -> Future[None]:
         return self._order(
@@ -151,6 +162,7 @@ class Engine:
                 not self._orders.empty()
                 or self.paused
                 or self.asleep
+                or not self._weights.present
                 or not (self._waiting or self._cache.rows)
             ):
                 if (order := self._next_order()) is None:
@@ -226,6 +238,8 @@ class Engine:
 
     def _move(self, device: torch.device) -> None:
         self._model.to(device)
+        if not self._weights.present:
+            self._weights.discard()  # moving has given them their full size again
         torch.cuda.empty_cache()
         release_free_memory()
 
@@ -234,9 +248,16 @@ class Engine:
         self._waiting.extendleft(reversed([row.sequence for row in self._cache.rows]))
         self._cache.clear()
 
-    @torch.inference_mode()
-    def _measure_cache(self) -> None:
+    def _prepare(self) -> None:
         """The cache learns a token's size from its first pass, and needs that to keep to its budget."""
+        self._first_pass()
+        if self._logits is cached_logits:
+            self._weights.pack(works=lambda: bool(self._first_pass().isfinite().all()))
+            release_free_memory()
+
+    @torch.inference_mode()
+    def _first_pass(self) -> torch.Tensor:
         self._cache.add(Sequence(0, [0], Sampling(max_tokens=1), 0, None, lambda _: None))
-        self._logits(self._model, self._cache)
+        logits = self._logits(self._model, self._cache)
         self._cache.clear()
+        return logits

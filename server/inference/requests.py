@@ -41,6 +41,7 @@ class SamplingRequest(BaseModel):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     stream: bool = False
+    stream_interval: int | None = Field(None, ge=1)
     stream_options: dict[str, Any] = {}
     return_token_ids: bool = False
     return_weight_versions: bool = False

@@ -57,8 +57,9 @@ class Sequence:
         seed: int | None,
         tokenizer: Any,
         deliver: Callable[[Piece | Exception], None],
-        stream: bool = False,
+        stream: int = 0,
     ) -> None:
+        """`stream` is the number of tokens in a piece after the first. With 0 the reply comes whole."""
         self.ids = list(prompt)
         """The prompt and the reply so far."""
         self.max_length = len(prompt) + sampling.max_tokens
@@ -83,7 +84,7 @@ class Sequence:
             self._finish("stop", stop)
         elif len(self.ids) >= self.max_length:
             self.cut("length")
-        elif self._stream:
+        elif self._stream and (len(self._reply) - 1) % self._stream == 0:
             # Hold back what may yet turn out to be the beginning of a stop string.
             held = max(map(len, self.sampling.stop), default=1) - 1
             self._send(max(self._sent_text, len(self._text) - held), None, None)

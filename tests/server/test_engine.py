@@ -145,10 +145,48 @@ def test_a_swap_in_the_middle_of_a_reply_leaves_nothing_of_the_old_weights(start
 
 def test_weights_that_do_not_fit_change_nothing(start, tmp_path):
     tiny_model(seed=1, intermediate_size=32).save_pretrained(tmp_path)
-    model = tuned_model()
+    engine = start(tuned_model())
     with pytest.raises(HttpError, match="has the shape"):
-        start(model).load(tmp_path).result()
-    torch.testing.assert_close(model.state_dict(), tiny_model().state_dict())
+        engine.load(tmp_path).result()
+    assert_samples_from(engine, tiny_model())
+
+
+def assert_samples_from(engine, model):
+    (piece,) = generate(engine, [[5, 6, 7]], [6])
+    expected = plain_logprobs(model, [5, 6, 7], ids_of(piece), 1).tolist()
+    assert [token.logprob for token in piece.tokens] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "lfm2"])
+def test_after_a_sleep_that_discards_the_weights_requests_wait_for_new_ones(start, tmp_path, kind):
+    model, inbox = tuned_model(kind), queue.Queue()
+    engine = start(model)
+    engine.sleep(discard=True).result()
+    engine.wake().result()
+    assert sum(one.untyped_storage().nbytes() for one in model.parameters()) < 200
+    engine.submit([Sequence(0, [5], Sampling(max_tokens=3), 0, TOKENIZER, inbox.put)])
+    with pytest.raises(HttpError, match="discarded"):
+        engine.score([5, 6], 0, None).result()
+    assert inbox.empty()
+    tiny_model(kind, seed=1).save_pretrained(tmp_path)
+    engine.load(tmp_path).result()
+    assert len(inbox.get(timeout=60).tokens) == 3
+    assert_samples_from(engine, tiny_model(kind, seed=1))
+
+
+def test_a_model_that_reads_a_weight_for_itself_is_left_unpacked(start):
+    model = tuned_model()
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x: (mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)) @ mlp.down_proj.weight.T
+    assert_samples_from(start(model), tiny_model())
+
+
+def test_a_stream_keeps_to_its_interval(start):
+    inbox = queue.Queue()
+    start(tuned_model()).submit(
+        [Sequence(0, [5], Sampling(max_tokens=11), 0, TOKENIZER, inbox.put, stream=4)]
+    )
+    assert [len(inbox.get(timeout=60).tokens) for _ in range(4)] == [1, 4, 4, 2]
 
 
 def test_a_failed_pass_fails_its_requests_and_the_engine_goes_on(start):
