@@ -96,7 +96,8 @@ def estimate(config: RunConfig, shape: Shape, gpu: bool, capacity: float, tokens
             )
         sharing = own.backend == "embedded" and not own.gpus  # all such servers are on one device
         if not gpu or config.trainer.gpus().start in own.gpus_of(0 if sharing else server):
-            parts[f"inference server {server}"] = (awake, RUNTIME[gpu] if gpu and own.colocate else awake)
+            lets_go = own.colocate and (gpu or (own.backend == "embedded" and not config.trainer.lora_rank))
+            parts[f"inference server {server}"] = (awake, RUNTIME[gpu] if lets_go else awake)
     return Estimate(parts | _reward_models(config, gpu), cached_tokens)
 
 

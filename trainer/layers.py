@@ -16,9 +16,12 @@ MOST_COMPILATIONS = 32
 """Of one function. Each kind of layout needs its own, with and without a gradient."""
 
 
+def marked_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def layers_of(model: Any, setting: str) -> list[Any]:
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := marked_layers(model)):
         raise DistaffError(f"this model marks no layers for trainer.{setting}. Leave that out")
     return layers
 

@@ -17,7 +17,7 @@ from envlib.group import ScoredDataGroup
 from modellib.loading import pick_dtype
 from modellib.reach import EVERYTHING, Reach
 from modellib.routing import Routers, is_moe
-from trainer.layers import compile_layers, recompute_layers
+from trainer.layers import compile_layers, marked_layers, recompute_layers
 from trainer.lora import adapter_off
 from trainer.maths import learning_rate
 from trainer.memory import PASS_TOKENS, is_out_of_memory
@@ -179,4 +179,4 @@ class Learner:
         if self.config.compile is not None:
             return self.config.compile
         plain = self._policy.uses_tree and self.ranks.tensor_size == 1 and not is_moe(self.model)
-        return plain and self.ranks.device.type == "cuda"
+        return self.ranks.device.type == "cuda" and plain and bool(marked_layers(self.model))

@@ -20,14 +20,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 def remedies(config: RunConfig) -> str:
     """The settings that would save memory, of those that are not in use yet."""
     own = config.trainer
+    shared = own.device == "cpu" or config.shares_a_gpu(0)
     choices = {
         "lower trainer.micro_batch_tokens": True,
         "set trainer.gradient_checkpointing": not own.gradient_checkpointing,
         "set trainer.optimizer to adamw_8bit": own.optimizer == "adamw" and own.ranks == 1,
         "set trainer.lora_rank": not own.lora_rank and own.tensor_parallel == 1,
-        "set inference.colocate": own.device != "cpu"
-        and not config.inference.colocate
-        and config.shares_a_gpu(0),
+        "set inference.colocate": shared and not config.inference.colocate,
         "raise trainer.ranks": own.device != "cpu" and own.optimizer == "adamw",
     }
     return "; or ".join(choice for choice, open_to_it in choices.items() if open_to_it)
