@@ -10,7 +10,7 @@ from envlib.episode import Completion
 from envlib.errors import PromptTooLong, Unreachable
 from envlib.hosted import TextDialect, retokenized
 from envlib.labels import Label
-from envlib.partial import Piece, Reply
+from envlib.partial import CUT, Piece, Reply
 from envlib.pieces import NoTokenIds, ask_for_piece
 from envlib.pool import Pool, Server
 from envlib.served import ServedModel, find_model
@@ -131,6 +131,8 @@ class InferenceClient:
         self._gives_routes = self._gives_routes or piece.routes is not None
         if failure:
             self.pool.set_aside(server, failure)
+        elif label and piece.finish_reason == CUT:
+            await server.outlast(label)
         return piece
 
     def _budget(self, prompt_ids: list[int], max_tokens: int) -> int:

@@ -1,6 +1,7 @@
 """The inference servers of an environment: which one gets a request, and what happens when it fails."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import time
@@ -21,6 +22,7 @@ T = TypeVar("T")
 POLL_SECONDS = 0.05
 LABEL_SECONDS = 120
 """vLLM reads its label out between two passes."""
+RELABEL_SECONDS = 2
 SWAP_SECONDS = 60
 """Work waits this long for its own server's swap. Else it would all go to the one that finishes first."""
 
@@ -57,6 +59,13 @@ class Server:
         if isinstance(found, Exception):
             raise found
         return found
+
+    async def outlast(self, label: Label) -> None:
+        """A swap cuts replies just before it changes the label, which must not be read in between."""
+        deadline = time.monotonic() + RELABEL_SECONDS
+        with contextlib.suppress(*FAILURES):
+            while Label.parse(await self.label() or "") == label and time.monotonic() < deadline:
+                await asyncio.sleep(POLL_SECONDS)
 
     async def takes_seeds(self) -> bool:
         """For a vLLM. On a CPU, it dies of a seeded request whose prompt it splits between two passes."""

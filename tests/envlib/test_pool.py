@@ -157,3 +157,14 @@ async def test_a_vllm_that_seeds_would_crash_gets_none(inference_url, tiny_folde
     with watched(inference_url, answers) as (url, requests):
         await sample(client_for(url))
     assert ("seed" in requests[0]) == seeded
+
+
+async def test_a_reply_that_a_swap_cuts_does_not_go_on_under_the_label_from_before_it(inference_url):
+    def piece(reason):
+        choice = {"text": "", "token_ids": [7], "logprobs": {"token_logprobs": [-1]}, "finish_reason": reason}
+        return JSONResponse({"choices": [choice]})
+
+    labels = [JSONResponse({"weight_version": text}) for text in ("0", "0", "0", "swapping", "1")]
+    answers = {"/weight_info": labels, "/v1/completions": [piece("abort"), piece("length")]}
+    with watched(inference_url, answers) as (url, _):
+        assert (await sample(client_for(url), version=0, max_tokens=2)).versions == [0, 1]
