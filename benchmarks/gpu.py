@@ -92,7 +92,8 @@ def main() -> None:
         times = f"{slow * 1e3:,.0f} | {fast * 1e3:,.0f} | {ratios[name]:.1f}"
         print(f"| {name} | {times} | {slow_gib:.0f} | {gib:.0f} |")
     met = "met" if ratios["LongProc"] >= LONGPROC_TARGET and min(ratios.values()) >= 1 else "NOT met"
-    print(f"The target is {LONGPROC_TARGET} times on LongProc, and no group slower: {met}")
+    if not tiny:
+        print(f"The target is {LONGPROC_TARGET} times on LongProc, and no group slower: {met}")
 
 
 if __name__ == "__main__":

@@ -98,6 +98,8 @@ def estimate(config: RunConfig, shape: Shape, gpu: bool, capacity: float, tokens
         if not gpu or config.trainer.gpus().start in own.gpus_of(0 if sharing else server):
             lets_go = own.colocate and (gpu or (own.backend == "embedded" and not config.trainer.lora_rank))
             parts[f"inference server {server}"] = (awake, RUNTIME[gpu] if lets_go else awake)
+    if not gpu:
+        parts["environments and the API"] = (RUNTIME[gpu] * len(config.env),) * 2
     return Estimate(parts | _reward_models(config, gpu), cached_tokens)
 
 

@@ -35,7 +35,6 @@ def recipe_of(name, folder, *overrides):
 def test_each_gpu_recipe_fits_its_card_with_the_sampler(name, gib, tmp_path, capsys):
     doctor(recipe_of(name, tmp_path), gib, None)
     report = capsys.readouterr().out
-    print(report)
     assert "inference server 0" in report
     assert ("reward model" in report) == name.startswith("punchline")
     assert "It should fit" in report
@@ -64,7 +63,6 @@ def test_the_estimate_of_a_step_is_near_what_it_allocates(kind, settings, tmp_pa
     measured = peak_bytes([group_of_length(500, [1, 256])], tuned_model(kind, **shape), **settings)
     parts = step_bytes(Shape.of(save_tiny(tmp_path, kind, **shape)), TrainerConfig(**settings), False, 500)
     del parts["keys and values of a long pass"]  # this pass has one chunk
-    print(sum(parts.values()) / measured)
     assert 0.9 < sum(parts.values()) / measured < 1.35
 
 

@@ -52,9 +52,6 @@ def test_memory_at_32768_tokens_grows_only_by_keys_values_and_their_gradients():
     layer = 2 * SHAPE["num_key_value_heads"] * SHAPE["head_dim"] * 4
     # Every layer's keys and values, and their gradients; and copies of those of the layer that is at work.
     allowed = layer * (2 * SHAPE["num_hidden_layers"] + 4)
-    print(
-        "bytes a token:", (long - short) / (32768 - 2048), "one layer's:", layer, "unchunked:", whole / 2048
-    )
     assert (long - short) / (32768 - 2048) < allowed < whole / 2048 / 4
 
 
