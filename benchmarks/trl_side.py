@@ -20,8 +20,8 @@ PLAIN: dict[str, Any] = {
     "gradient_checkpointing": False,
     "dataloader_pin_memory": False,
     "logging_steps": 1,
+    "pad_to_multiple_of": None,  # its default, 128, is for cuDNN
 }
-PLAIN |= {"pad_to_multiple_of": None}  # its default, 128, is for cuDNN
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "shuffle_dataset": False}
 
 

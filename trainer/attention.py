@@ -99,9 +99,11 @@ class FlexLayout:
 
 def layout_for(tree: Tree, span: range, device: torch.device) -> Layout:
     """A few whole rows that share nothing are plain causal attention, which beats FlexAttention."""
+    if device.type != "cuda":
+        return BranchLayout(tree, span, device)
     branches = tree.branches(span)
     causal = len(branches) <= MOST_CAUSAL_CALLS and all(count == len(path) for count, path in branches)
-    return (FlexLayout if device.type == "cuda" and not causal else BranchLayout)(tree, span, device)
+    return (BranchLayout if causal else FlexLayout)(tree, span, device)
 
 
 @cache

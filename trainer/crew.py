@@ -54,7 +54,7 @@ def dismiss(ranks: Ranks) -> None:
     ranks.share(None)
 
 
-def follow(config: RunConfig, ranks: Ranks) -> Learner:
+def follow(config: RunConfig, ranks: Ranks) -> None:
     """Returns when rank 0 is done."""
     checkpoint = ranks.share()
     learner = _load(Learner, config, ranks, checkpoint and Path(checkpoint))
@@ -69,7 +69,6 @@ def follow(config: RunConfig, ranks: Ranks) -> Learner:
                 learner.weights("cpu", torch.float32)
             case ["save_moments", folder]:
                 learner.save_moments(Path(folder))
-    return learner
 
 
 def _make_room(ranks: Ranks) -> None:

@@ -47,7 +47,6 @@ def pass_loss(
     reference: Tensor | None,
 ) -> Tensor:
     """The tensors are [trained tokens], row after row. With no `old`, the weights have not moved yet."""
-    owners = np.repeat(np.arange(len(rows)), [len(row.places) for row in rows])
 
     def per_token(field: str) -> Tensor:
         values = np.concatenate([np.broadcast_to(getattr(row, field), row.places.shape) for row in rows])
@@ -57,8 +56,10 @@ def pass_loss(
     sampler, advantage, weight = map(per_token, ("sampler_logprobs", "advantage", "weight"))
     known, real = ~sampler.isnan(), weight > 0  # with no sampler's values there is no off-policy correction
     terms = (new, old, sampler.where(known, old), advantage, config.clip_low, config.clip_high)
-    sequences = torch.as_tensor(owners, device=new.device) if config.algorithm == "gspo" else None
-    if sequences is not None:
+    sequences = None
+    if config.algorithm == "gspo":
+        owners = np.repeat(np.arange(len(rows)), [len(row.places) for row in rows])
+        sequences = torch.as_tensor(owners, device=new.device)
         losses = gspo_loss(*terms, sequences)
     else:
         losses = cispo_loss(*terms) if config.algorithm == "cispo" else policy_loss(*terms)

@@ -57,7 +57,7 @@ class Weights:
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        """Copy every parameter in place, so tied ones stay tied. A folder that misfits changes nothing."""
+        """Fill the same parameters, so tied ones stay tied. A folder that misfits changes nothing."""
         with ExitStack() as stack:
             try:
                 # Mapped, the whole file would count as this process's memory.
