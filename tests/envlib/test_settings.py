@@ -45,7 +45,7 @@ def test_overrides_beat_the_file_and_text_stays_text(tmp_path):
         (CLEAN, "env.chunk_token=3", "unknown key 'env.chunk_token' (did you mean 'env.chunk_tokens'?)"),
         (CLEAN, "env.top_p=0.9", "unknown key 'env.top_p'"),
         (CLEAN, "trainer.steps=0", "trainer.steps: should be greater than or equal to 1"),
-        (CLEAN, "trainer.algorithm=ppo", "should be 'grpo', 'rloo', "),
+        (CLEAN, "trainer.algorithm=ppo", "should be 'grpo', 'rloo', 'dr_grpo', 'gspo' or 'cispo'"),
         (CLEAN, "trainer.learning_rate=nan", "finite"),
         (CLEAN, "trainer.updates_per_step=9", "at most groups_per_step"),
         (CLEAN, "model.size=1", "a value, not a section"),

@@ -77,7 +77,7 @@ def test_a_model_that_cannot_use_the_tree_falls_back_aloud(kind, caplog):
 def test_the_gradient_does_not_depend_on_the_micro_batch_size(prefix_tree, aggregation):
     settings = {"prefix_tree": prefix_tree, "aggregation": aggregation, "algorithm": "rloo"}
     results = [
-        gradient(tuned_model(), awkward_groups(), micro_batch_tokens=n, **settings) for n in (9999, 70, 7)
+        gradient(tuned_model(), awkward_groups(), micro_batch_tokens=n, **settings) for n in (9999, 70, 1)
     ]
     assert 1 == results[0][1] < results[1][1] < results[2][1]
     assert max(error(found, results[0][0]) for found, _ in results[1:]) < 1e-5
