@@ -7,6 +7,7 @@ TRANSFORMERS := transformers==5.27.1
 # A third party's CPU build, for the tests only. With a GPU they take the makers' own.
 VLLM_VERSION := 0.30.0
 TRL := trl==1.20.0
+ATROPOS := atroposlib==0.4.0
 
 .PHONY: demo test test-vllm lint format bench bench-trl gpu docs
 
@@ -64,6 +65,12 @@ endef
 .venv-trl/.ready:
 	$(new_venv)
 	$(@D)/bin/pip install -q '$(TORCH)' '$(TRANSFORMERS)' '$(TRL)'
+	touch $@
+
+# It breaks under transformers 5, and needs no torch.
+.venv-atropos/.ready:
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(ATROPOS)' 'transformers<5'
 	touch $@
 
 # PyPI's torchvision and its kin do not load beside a CPU torch, and text needs none of them.

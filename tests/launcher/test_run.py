@@ -61,6 +61,20 @@ def test_the_reward_rises_and_the_sampler_keeps_up(config, algorithm):
     assert names >= {"config.yaml", "metrics.jsonl", "rollouts.db", "checkpoints", "logs"}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [["inference.colocate=true"], ["trainer.lora_rank=8", "max_staleness=1", "trainer.compile=false"]],
+)
+def test_the_reward_rises_on_a_gpu(config, settings):
+    status, output, (first, *steps) = run(
+        config, "trainer.device=cuda", "inference.device=cuda", "trainer.steps=30", *settings
+    )
+    assert status == 0, output
+    assert steps[-1]["eval/toy/reward"] > first["eval/toy/reward"] + 0.3
+    assert max(line.get("train/logprob_gap", 0) for line in steps) < 0.05  # both sides compute in bf16
+
+
 def test_stale_batches_mixed_environments_skips_and_wandb(config):
     envs = f"env=[{{type: {TOY}, judge_key: hunter2}}, {{type: {TOY}:Toy, name: long, fault: some_long}}]"
     status, output, lines = run(
