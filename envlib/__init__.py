@@ -1,6 +1,5 @@
 """What an environment's author uses. The names here are Distaff's public Python surface."""
 
-from envlib.atropos import Item, ScoredDataItem, tokenize_for_trainer
 from envlib.config import APIServerConfig, BaseEnvConfig
 from envlib.env import BaseEnv, Split
 from envlib.episode import Completion, Episode, Trace
@@ -8,6 +7,7 @@ from envlib.errors import DistaffError
 from envlib.group import ScoredDataGroup
 from envlib.policy import Policy
 from envlib.protocol import Batch
+from envlib.rows import Item, ScoredDataItem, tokenize_for_trainer
 
 __all__ = [
     "APIServerConfig",

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from envlib.commands import Command
 from envlib.commands.evaluate import EVALUATE
@@ -17,7 +17,8 @@ from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
 from envlib.driver import Driver
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, command
-from envlib.settings import load_config, parse_value, validate
+from envlib.keys import is_secret, run_token
+from envlib.settings import load_config, parse_value, unknown_key, validate
 
 # With no trainer, nothing else is on its way up: a missing server should be reported soon.
 OFFLINE_PATIENCE = 15
@@ -30,8 +31,9 @@ def main(cls: type[BaseEnv], **own_commands: Command) -> None:
         commands = COMMANDS | own_commands
         parser = _parser(cls, commands)
         args, rest = parser.parse_known_args()
-        flags = _flags(vars(args), rest, parser)
-        run = load_config(args.config, [] if args.seed is None else [f"seed={args.seed}"])
+        _refuse_unknown(cls, rest, parser)
+        flags = _flags(vars(args))
+        run = load_config(args.config, [] if args.seed is None else [f"seed={args.seed}"], cls._adapt_config)
         entry = _own_entry(cls, run, flags["env"].get("name"))
         env = cls(*resolve(cls, run, entry | flags["env"], flags["openai"]))
         patience = run.wait_timeout if args.command == "serve" else min(run.wait_timeout, OFFLINE_PATIENCE)
@@ -44,18 +46,41 @@ def resolve(
     cls: type[BaseEnv], run: RunConfig, env: Mapping[str, Any], openai: Mapping[str, Any]
 ) -> tuple[BaseEnvConfig, list[APIServerConfig]]:
     """An environment's settings: `config_init`'s, then what the run implies, then those given."""
-    config, servers = cls.config_init()
-    implied = {"rollout_server_url": run.api_url} if run.api.port else {}
+    config, servers = _initial(cls)
+    implied = (
+        {"rollout_server_url": run.api_url} if run.api_url != RunConfig().api_url or run.api.port else {}
+    )
     values = _given(config) | implied | {key: value for key, value in env.items() if key != "type"}
     server = _given(servers[0]) if servers else {}
     given = run.openai | dict(openai)
-    if "base_url" not in given and (run.inference.port or run.inference.urls or run.inference.servers > 1):
-        listed = [server | {"base_url": f"{url}/v1"} for url in run.inference_urls]
+    # The run's token goes to the run's own servers, and to no address that is given apart from them.
+    token = {"api_key": key} if (key := run_token()) else {}
+    if "base_url" not in given and (
+        run.inference.port or run.inference_urls != RunConfig().inference_urls or run.inference.urls
+    ):
+        listed = [server | token | {"base_url": f"{url}/v1"} for url in run.inference_urls]
+    elif "base_url" not in given | server:
+        listed = [token | server]
     else:
         listed = [server, *([] if "base_url" in given else map(_given, servers[1:]))]
     return validate(type(config), values, "env."), [
-        validate(APIServerConfig, one | given, "openai.") for one in listed
+        validate(cls._server_config_cls, one | given, "openai.") for one in listed
     ]
+
+
+def _initial(cls: type[BaseEnv]) -> tuple[BaseEnvConfig, list[APIServerConfig]]:
+    try:
+        config, servers = cls.config_init()
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        hint = ". Atropos's keys are in `envlib.atropos`" if problem["type"] == "extra_forbidden" else ""
+        place = ".".join(map(str, problem["loc"]))
+        raise DistaffError(f"{cls.__name__}.config_init: {place}: {problem['msg']}{hint}") from None
+    return config, [servers] if isinstance(servers, APIServerConfig) else list(servers or [])
+
+
+def _sections(cls: type[BaseEnv]) -> dict[str, type[BaseModel]]:
+    return {"env": type(_initial(cls)[0]), "openai": cls._server_config_cls}
 
 
 def _given(config: BaseModel) -> dict[str, Any]:
@@ -78,7 +103,7 @@ def _own_entry(cls: type[BaseEnv], run: RunConfig, name: str | None) -> dict[str
 def _parser(cls: type[BaseEnv], commands: Mapping[str, Command]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=cls.__doc__, allow_abbrev=False)
     subparsers = parser.add_subparsers(dest="command", required=True)
-    sections: dict[str, type[BaseModel]] = {"env": type(cls.config_init()[0]), "openai": APIServerConfig}
+    sections = _sections(cls)
     for name, one in commands.items():
         sub = subparsers.add_parser(
             name, help=one.summary, description=one.summary, usage="%(prog)s [options]", allow_abbrev=False
@@ -87,25 +112,30 @@ def _parser(cls: type[BaseEnv], commands: Mapping[str, Command]) -> argparse.Arg
             sub.add_argument(f"--{option}", **arguments)
         sub.add_argument("--config", metavar="FILE", help="A YAML file, or a shipped recipe's name.")
         sub.add_argument("--seed", metavar="N", help=RunConfig.model_fields["seed"].description)
+        for flag in cls._ignored_flags:
+            sub.add_argument(f"--{flag}", metavar="B", help="Ignored.")
         for section, model in sections.items():
             for key, field in model.model_fields.items():
                 default = "" if field.default is None or field.is_required() else f" [{field.default}]"
+                default = "" if is_secret(key) else default
                 text = f"{field.description or ''}{default}".replace("%", "%%")
                 sub.add_argument(f"--{section}.{key}", metavar="V", default=argparse.SUPPRESS, help=text)
     return parser
 
 
-def _flags(
-    known: dict[str, Any], rest: list[str], parser: argparse.ArgumentParser
-) -> dict[str, dict[str, Any]]:
-    """The dotted flags by section. Unknown keys are among them, so that validation names the nearest."""
+def _refuse_unknown(cls: type[BaseEnv], rest: list[str], parser: argparse.ArgumentParser) -> None:
+    if not rest:
+        return
+    flag = rest[0].partition("=")[0]
+    if not flag.startswith(("--env.", "--openai.")):
+        parser.error(f"unknown argument {flag}. Settings are given as --env.KEY VALUE or --openai.KEY VALUE")
+    section = flag.removeprefix("--").partition(".")[0]
+    raise DistaffError(unknown_key(flag.removeprefix("--"), _sections(cls)[section], f"{section}."))
+
+
+def _flags(known: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The dotted flags by section."""
     given = {key: value for key, value in known.items() if "." in key}
-    if rest and not rest[0].startswith(("--env.", "--openai.")):
-        parser.error(
-            f"unknown argument {rest[0]}. Settings are given as --env.KEY VALUE or --openai.KEY VALUE"
-        )
-    if rest:
-        given[rest[0].removeprefix("--").partition("=")[0]] = ""
     flags: dict[str, dict[str, Any]] = {"env": {}, "openai": {}}
     for dotted, text in given.items():
         section, _, key = dotted.partition(".")

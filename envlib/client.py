@@ -120,6 +120,8 @@ class InferenceClient:
             "seed": seed + len(reply.whole.token_ids),  # the same seed would repeat the first piece's draws
             "stream": reply.budget > SHORT_REPLY and self._gives_routes is False,  # a stream has no routes
         }
+        if self.model.owner == "distaff":  # it can go on with those very draws
+            rest |= {"seed": seed, "seed_offset": len(reply.whole.token_ids)}
         if self.model.owner == "vllm" and request["temperature"] and not await server.takes_seeds():
             del rest["seed"]
         try:

@@ -1,11 +1,13 @@
 """Every config key, defined once. The descriptions feed `--help` and `docs/config.md`."""
 
+import ipaddress
 import json
 import re
 import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,7 +19,10 @@ from pydantic import (
 )
 
 from envlib.errors import DistaffError
+from envlib.keys import TOKEN_VARIABLE, is_secret, without_secrets
 
+CONFIG_FORMAT = 1
+LOOPBACK = "127.0.0.1"
 API_PORT = 8000
 INFERENCE_PORT = 9001
 FREE = "free"
@@ -54,8 +59,38 @@ def _argument(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
+def _host(value: str) -> str:
+    try:
+        return LOOPBACK if value.lower() == "localhost" else str(ipaddress.ip_address(value))
+    except ValueError:
+        raise ValueError("must be an IP address of this machine, or 0.0.0.0 for all of them") from None
+
+
+Host = Annotated[
+    str,
+    AfterValidator(_host),
+    Field(description=f"The address to listen on. Any but loopback needs `{TOKEN_VARIABLE}`."),
+]
+
+
+def url_of(host: str, port: int) -> str:
+    """How a client reaches a server that listens there."""
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def loopback_url(port: int) -> str:
-    return f"http://127.0.0.1:{port}"
+    return url_of(LOOPBACK, port)
+
+
+def _server_url(url: str) -> str:
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    if not re.fullmatch(r"(?i)https?://[^\s@/]+(/\S*)?", url):
+        raise ValueError("each address must look like http://HOST:PORT, with no user or password")
+    return url
+
+
+ServerUrl = Annotated[str, AfterValidator(_server_url)]
 
 
 class Section(BaseModel):
@@ -97,6 +132,10 @@ class BaseEnvConfig(Section):
     )
 
 
+def as_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)
+
+
 def free_keys(config: BaseEnvConfig) -> set[str]:
     """The keys that say where or how fast an environment works, and not what its tasks or rewards are."""
     marked = {key for key, field in type(config).model_fields.items() if FREE in field.metadata}
@@ -106,8 +145,8 @@ def free_keys(config: BaseEnvConfig) -> set[str]:
 
 def public_settings(config: BaseEnvConfig) -> dict[str, Any]:
     """What may be written to disk: everything but keys."""
-    secret = {key for key, value in config if isinstance(value, SecretStr) or key.endswith("api_key")}
-    return config.model_dump(mode="json", exclude=secret | {"rollout_server_url"})
+    secret = {key for key, value in config if is_secret(key, value)}
+    return without_secrets(config.model_dump(mode="json", exclude=secret | {"rollout_server_url"}))
 
 
 class APIServerConfig(Section):
@@ -256,6 +295,7 @@ class TrainerConfig(Section):
 class ServerConfig(Section):
     """One inference server. These are also the flags of `distaff infer`."""
 
+    host: Host = LOOPBACK
     port: int | None = Field(
         None,
         ge=1,
@@ -282,6 +322,7 @@ class ServerConfig(Section):
         "does the same. For the embedded server only.",
     )
     kv_sinks: int = Field(4, ge=0, le=2**24, description="The first tokens, which a KV budget always keeps.")
+    max_body_mib: int = Field(64, ge=1, le=2**16, description="The largest request to the embedded server.")
 
 
 class InferenceConfig(ServerConfig):
@@ -289,7 +330,7 @@ class InferenceConfig(ServerConfig):
         "embedded", description="The server to start: `embedded` or `vllm`."
     )
     servers: int = Field(1, ge=1, le=64, description="How many to start.")
-    urls: Annotated[list[str], Listed] = Field(
+    urls: Annotated[list[ServerUrl], Listed] = Field(
         [], description="Servers of either kind that are running already. None is started."
     )
     gpus: Annotated[list[NonNegativeInt], Listed] = Field(
@@ -318,11 +359,8 @@ class InferenceConfig(ServerConfig):
 
     @field_validator("urls")
     @classmethod
-    def _addresses(cls, given: list[str]) -> list[str]:
-        urls = [url.strip().rstrip("/").removesuffix("/v1") for url in given]
+    def _addresses(cls, urls: list[str]) -> list[str]:
         for url in urls:
-            if not re.fullmatch(r"(?i)https?://[^\s@/]+(/\S*)?", url):
-                raise ValueError("each address must look like http://HOST:PORT, with no user or password")
             if urls.count(url) > 1:
                 raise ValueError(f"{url} is listed twice")
         return urls
@@ -340,6 +378,8 @@ class InferenceConfig(ServerConfig):
             raise ValueError("NCCL cannot send within one GPU. With `colocate`, use `transfer: files`")
         if self.backend == "vllm" and self.kv_window:
             raise ValueError("vLLM has no KV budget. Leave kv_window out, or use `backend: embedded`")
+        if self.backend == "vllm" and self.host != LOOPBACK:
+            raise ValueError(f"leave host out: {_NOT_VLLM_ARGS['--host']}")
         if self.backend != "vllm" and not self.urls:
             for key in ("tensor_parallel", "memory_share", "transfer", "vllm_args"):
                 if getattr(self, key) != type(self).model_fields[key].default:
@@ -355,9 +395,23 @@ class InferenceConfig(ServerConfig):
 
 
 class ApiConfig(Section):
+    """All but `url` are also the flags of `distaff api`."""
+
+    host: Host = LOOPBACK
     port: int | None = Field(
         None, ge=1, le=65535, description=f"Default: a free one under `distaff run`, else {API_PORT}."
     )
+    url: ServerUrl | None = Field(
+        None, description="Where processes that are started by hand find it, if that is another machine."
+    )
+    keep_steps: int | None = Field(
+        None,
+        ge=0,
+        description="Delete the tokens of groups that are this many steps older than the last checkpoint, "
+        "unless a kept checkpoint needs them. Their states and rewards stay. Default: keep all.",
+    )
+    max_queued: int = Field(10_000, ge=1, le=10**7, description="Groups that may wait for the trainer.")
+    max_body_mib: int = Field(256, ge=1, le=900, description="The largest request, once decompressed.")
 
 
 class WandbConfig(Section):
@@ -368,6 +422,9 @@ class WandbConfig(Section):
 class RunConfig(Section):
     """One file describes the whole run, and each process reads its own part."""
 
+    format: int = Field(
+        CONFIG_FORMAT, ge=1, description="The version of this layout. A saved config states it."
+    )
     model: str | None = Field(None, description="A Hugging Face model's name, or a folder that holds one.")
     seed: int = Field(
         0,
@@ -382,6 +439,10 @@ class RunConfig(Section):
         True, description="A swap cuts replies, which go on under the new weights. `false` waits for them."
     )
     wait_timeout: float = Field(600, gt=0, description="Seconds to wait for another process to answer.")
+    max_restarts: int = Field(3, ge=0, description="Times that `distaff run` starts each dead process again.")
+    stop_timeout: float = Field(
+        300, ge=0, description="Seconds that a stopped run gives the trainer to end its step and save."
+    )
     env: list[dict[str, Any]] = Field(
         [],
         description="An environment's settings, or a list of them. `type` picks the class: a shipped name "
@@ -423,9 +484,9 @@ class RunConfig(Section):
 
     @property
     def api_url(self) -> str:
-        return loopback_url(self.api.port or API_PORT)
+        return self.api.url or url_of(self.api.host, self.api.port or API_PORT)
 
     @property
     def inference_urls(self) -> list[str]:
-        first = self.inference.port or INFERENCE_PORT
-        return self.inference.urls or [loopback_url(first + index) for index in range(self.inference.servers)]
+        own, first = self.inference, self.inference.port or INFERENCE_PORT
+        return own.urls or [url_of(own.host, first + index) for index in range(own.servers)]

@@ -1,5 +1,6 @@
 """Drives an environment's hooks, so that each command gets a checked group or a set of metrics."""
 
+import asyncio
 import itertools
 import logging
 from collections import deque
@@ -10,6 +11,7 @@ from envlib.env import BaseEnv
 from envlib.errors import DistaffError, Unreachable
 from envlib.group import ScoredDataGroup, is_number
 from envlib.health import Health
+from envlib.keys import redact
 from envlib.tickets import Ticket, current_ticket
 
 log = logging.getLogger("distaff")
@@ -28,6 +30,7 @@ class Driver:
         self._seed = f"{seed}/{self.name}"
         self._turns = itertools.count()
         self._backlog: deque[Any] = deque()
+        self._items: dict[int, Any] = {}
         for server in env.server.pool.servers:
             server.service.patience = patience
 
@@ -61,49 +64,61 @@ class Driver:
         fixed |= {"model": model.source, "adapter": model.name if model.is_adapter else None}
         return {"command": command, "env": self.name, "seed": self.seed} | fixed
 
-    async def group(self, number: int, version: int | None = None) -> ScoredDataGroup:
-        """The group of one ticket. If the task failed it has no rows, and its `errors` say why."""
+    async def groups(self, number: int, version: int | None = None) -> list[ScoredDataGroup]:
+        """One group, unless a hook makes several. The ticket's own comes last, as it settles the ticket.
+
+        If the task failed that has no rows, and its `errors` say why.
+        """
         current_ticket.set(Ticket(self._seed, number, version))
         turn = next(self._turns)
         try:
-            group = await self._collect()
+            groups = await self._collect(number)
+        except asyncio.CancelledError:
+            self._health.observe(turn, [])  # its item is kept, for when the ticket comes again
+            raise
         except Unreachable:
             raise
         except Exception as error:
-            group = ScoredDataGroup(errors=[self.env._describe(error, str(error))])
-        group.env, group.key = self.name, str(number)
-        group.metrics |= await self._logged()
-        self._health.observe(turn, group)
-        return group
+            groups = [ScoredDataGroup(errors=[self.env._describe(error, str(error))])]
+        self._items.pop(number, None)
+        for place, group in enumerate(groups):
+            group.env, group.key = self.name, f"{number}.{place}" if place else str(number)
+            group.errors = list(map(redact, group.errors))
+        groups[0].metrics |= await self._logged()
+        self._health.observe(turn, groups)
+        return [*groups[1:], groups[0]]
 
     async def evaluation(self, version: int | None = None) -> dict[str, float]:
-        current_ticket.set(Ticket(self._seed, 0, version))
+        current_ticket.set(Ticket(self._seed, 0, version, training=False))
         await self.env.evaluate()
         found = dict(self.env.eval_metrics) | await self._logged()
-        self.env.eval_metrics = []
+        self.env.eval_metrics = type(self.env.eval_metrics)()  # an author may keep a dict there
         if unusable := [name for name, value in found.items() if not is_number(value)]:
             log.warning("these evaluation metrics are not finite numbers, and are left out: %s", unusable)
         return {
             name.removeprefix("eval/"): float(value) for name, value in found.items() if name not in unusable
         }
 
-    async def _collect(self) -> ScoredDataGroup:
-        item = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
-        result, backlog = await self.env.collect_trajectories(item)
-        self._backlog += backlog
-        if result is None:
-            return ScoredDataGroup(errors=["Skipped: collect_trajectories returned None"])
-        # A group that was filled like a dict has not been through validation yet.
-        fields = dict(result)
-        given = result.model_fields_set if isinstance(result, ScoredDataGroup) else fields
-        if "temperature" not in given:
+    async def _collect(self, number: int) -> list[ScoredDataGroup]:
+        if number not in self._items:
+            self._items[number] = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
+        result, backlog = await self.env._collect(self._items[number])
+        self._backlog += backlog or []
+        found = [one for one in (result if isinstance(result, list) else [result]) if one is not None]
+        skipped = ScoredDataGroup(errors=["Skipped: collect_trajectories returned None"])
+        return [self._checked(one) for one in found] or [skipped]
+
+    def _checked(self, result: Any) -> ScoredDataGroup:
+        """A group that was filled like a dict has not been through validation yet."""
+        group = ScoredDataGroup.model_validate(dict(result))
+        if "temperature" not in (result.model_fields_set if isinstance(result, ScoredDataGroup) else result):
             sampled_at = next(iter(current_ticket.get().temperatures), self.env.config.temperature)
-            fields["temperature"] = (fields.get("generation_params") or {}).get("temperature", sampled_at)
-        group = ScoredDataGroup.model_validate(fields)
+            stated = group.stated_temperature()
+            group.temperature = sampled_at if stated is None else stated
         group.check()
         return group
 
     async def _logged(self) -> dict[str, float]:
-        await self.env.wandb_log({})
+        await self.env._report()
         logged, self.env._logged = self.env._logged, {}
         return logged

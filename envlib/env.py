@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, TypeVar
 
-from envlib.atropos import Item, ScoredDataItem, group_of_items
 from envlib.client import InferenceClient
 from envlib.config import APIServerConfig, BaseEnvConfig
 from envlib.episode import Episode
@@ -16,8 +15,10 @@ from envlib.errors import DistaffError, Unreachable
 from envlib.evaluation import play_all
 from envlib.group import ScoredDataGroup, is_number
 from envlib.journal import Journal
+from envlib.keys import redact
 from envlib.policy import Policy
 from envlib.pretrained import load_tokenizer
+from envlib.rows import Item, ScoredDataItem, group_of_items
 from envlib.tickets import current_ticket, task_index
 
 log = logging.getLogger("distaff")
@@ -30,6 +31,8 @@ class BaseEnv:
     name: ClassVar[str | None] = None
     """The name in metrics and logs. Without one, the class's own in lower case."""
     env_config_cls: ClassVar[type[BaseEnvConfig]] = BaseEnvConfig
+    _server_config_cls: ClassVar[type[APIServerConfig]] = APIServerConfig
+    _ignored_flags: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -103,7 +106,7 @@ class BaseEnv:
         raise NotImplementedError
 
     async def collect_trajectories(self, item: Item) -> tuple[Any, list[Item]]:
-        """A group (or `None`, to skip the item) and a backlog of further items."""
+        """A group (or a list of them, or `None` to skip the item) and a backlog of further items."""
         members = range(self.config.group_size)
         if not self._overrides("collect_trajectory"):
             episodes = await asyncio.gather(*(self._play(item, member, training=True) for member in members))
@@ -128,6 +131,21 @@ class BaseEnv:
         for name, value in (wandb_metrics or {}).items():
             if is_number(value):
                 self._logged[name] = float(value)
+
+    # What the driver calls, and `envlib.atropos` builds on.
+
+    @staticmethod
+    def _adapt_config(values: dict[str, Any]) -> dict[str, Any]:
+        return values
+
+    def _follow(self, name: str, run_dir: str, version: int, final_step: int) -> None:
+        """News of the run. Its tickets are all the state that this class has, so it needs none."""
+
+    async def _collect(self, item: Item) -> tuple[Any, list[Item]]:
+        return await self.collect_trajectories(item)
+
+    async def _report(self) -> None:
+        await self.wandb_log({})
 
     # What the hooks share.
 
@@ -192,4 +210,4 @@ class BaseEnv:
             self._causes_seen.add(site)
             trace = None if isinstance(error, DistaffError | TimeoutError) else error
             log.warning("an episode failed; the like will be counted. %s: %s", cause, detail, exc_info=trace)
-        return f"{cause}: {detail:.500}"
+        return f"{cause}: {redact(detail):.500}"

@@ -1,9 +1,13 @@
 """The errors that users are meant to read, and the way every command reports them."""
 
+import errno
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from envlib.keys import redact
 
 WARNING = " WARNING "
 """Marks the log lines that `distaff run` repeats for the user."""
@@ -26,20 +30,32 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
+def explain_os_error(error: OSError) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    advice = ". Free some space, and run the same command again" if full else ""
+    return f"{error.strerror}" + (f": {error.filename}" if error.filename else "") + advice
+
+
 @contextmanager
 def command() -> Iterator[None]:
     """Run a command: log to stderr, and turn an expected failure into one message and an exit code."""
     log, handler = logging.getLogger("distaff"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    sys.excepthook = lambda _, error, __: sys.stderr.write(redact("".join(traceback.format_exception(error))))
     try:
         yield
     except KeyboardInterrupt:
         sys.exit(130)
     except DistaffError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(redact(f"error: {error}"))
     except OSError as error:
         if error.errno is None:
             raise
-        sys.exit(f"error: {error.strerror}" + (f": {error.filename}" if error.filename else ""))
+        sys.exit(f"error: {explain_os_error(error)}")

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
@@ -9,8 +10,14 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
+from envlib.checks import arrays_of, check_shape, check_supported
 from envlib.episode import NO_LOSS, Episode, Trace
-from envlib.routes import PackedRoutes, RouteShape, check_routes, pack_routes
+from envlib.routes import PackedRoutes, RouteShape, pack_routes
+
+ATROPOS_KEYS = (
+    *("tokens", "masks", "scores", "advantages", "ref_logprobs", "inference_logprobs", "messages", "images"),
+    *("generation_params", "overrides", "group_overrides", "distill_token_ids", "distill_logprobs"),
+)
 
 
 class ScoredDataGroup(BaseModel):
@@ -47,21 +54,26 @@ class ScoredDataGroup(BaseModel):
     key: str = ""
     """Unique within the environment. Posting a key again stores nothing new."""
 
-    # Atropos's other fields. They are carried, and `check` refuses those that would change the loss.
+    # Atropos's other fields. `check` refuses those that would change the loss in a way that it cannot.
     advantages: list[list[float]] | None = None
     ref_logprobs: list[list[float]] | None = None
     overrides: list[dict[str, Any] | None] | None = None
+    """Per row. The trainer honours `set_advantage_to_zero`."""
     group_overrides: dict[str, Any] | None = None
     generation_params: dict[str, Any] | None = None
     images: Any = None
+    distill_token_ids: list[list[list[int]]] | None = None
+    distill_logprobs: list[list[list[float]]] | None = None
+    env_id: int | None = None
 
     @model_serializer(mode="wrap")
     def _oldest_format(self, write: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
         # With no return type, pydantic keeps the fields' schema.
         fields = write(self)
-        if self.routes is None:
-            fields.pop("routes", None)
-        elif "format" in fields:
+        for name in ("routes", "distill_token_ids", "distill_logprobs", "env_id"):
+            if self[name] is None:
+                fields.pop(name, None)
+        if self.routes is not None and "format" in fields:
             fields["format"] = 2
         return fields
 
@@ -104,7 +116,7 @@ class ScoredDataGroup(BaseModel):
         )
 
     def row_episodes(self) -> list[int]:
-        return self.episodes or list(range(len(self.tokens)))
+        return self.episodes or list(range(len(self.scores)))
 
     def rewards(self) -> dict[int, float]:
         """One reward for each episode, however many rows it has."""
@@ -118,38 +130,21 @@ class ScoredDataGroup(BaseModel):
 
     def check(self, vocab_size: int | None = None, route_shape: RouteShape | None = None) -> None:
         """Raise a `ValueError` that names the field, unless the group can be trained on as it is."""
-        for name in ("masks", "scores", "inference_logprobs", "versions", "episodes", "routes"):
-            if len(self[name] or []) != len(self.tokens) and (self[name] or name in ("masks", "scores")):
-                raise ValueError(f"{name} has {len(self[name])} rows, but tokens has {len(self.tokens)}")
-        if self.advantages or self.images or self.group_overrides or any(self.overrides or []):
-            raise ValueError("advantages, images, overrides and group_overrides cannot be trained on")
-        if not 0 < self.temperature < math.inf:
-            raise ValueError(f"temperature must be above 0, but is {self.temperature}")
-        if not all(map(math.isfinite, [*self.scores, *self.metrics.values()])):
-            raise ValueError("scores and metrics must be finite numbers")
-        rewards = self.rewards()
-        if self.scores != [rewards[episode] for episode in self.row_episodes()]:
-            raise ValueError("scores differ between the rows of one episode")
-        for row in range(len(self.tokens)):
-            self._check_row(row, vocab_size or 2**31)
-        check_routes(self.routes or [], self.tokens, route_shape)
+        check_shape(self, arrays_of(self), vocab_size, route_shape)
+        check_supported(self)
 
-    def _check_row(self, row: int, vocab_size: int) -> None:
-        tokens, mask = self.tokens[row], self.masks[row]
-        for name in ("masks", "inference_logprobs", "versions"):
-            if self[name] and len(self[name][row]) != len(tokens):
-                raise ValueError(f"{name}[{row}] has {len(self[name][row])} entries for {len(tokens)} tokens")
-        trained = [index for index, label in enumerate(mask) if label != NO_LOSS]
-        if not trained or trained[0] == 0:
-            raise ValueError(f"masks[{row}] must train at least one token, and not the first")
-        if any(mask[index] != tokens[index] for index in trained):
-            raise ValueError(f"masks[{row}] must hold -100 or the token's own id")
-        if min(tokens) < 0 or max(tokens) >= vocab_size:
-            raise ValueError(f"tokens[{row}] has an id outside the vocabulary of {vocab_size}")
-        if (logprobs := self.inference_logprobs) and not (
-            all(map(math.isfinite, logprobs[row])) and all(logprobs[row][index] <= 1e-3 for index in trained)
-        ):
-            raise ValueError(f"inference_logprobs[{row}] must be finite, and at most 0 at trained tokens")
+    def stated_temperature(self) -> Any:
+        """Where Atropos's trainer looks for it. `None` if it is in none of those places."""
+        fallbacks = [self.generation_params or {}, self.group_overrides or {}]
+        stated = [
+            next((one["temperature"] for one in [own or {}, *fallbacks] if "temperature" in one), None)
+            for own in self.overrides or [None]
+        ]
+        if any(one != stated[0] for one in stated):
+            raise ValueError("overrides must give every row of a group the same temperature")
+        if stated[0] is not None and not is_number(stated[0]):
+            raise ValueError("the temperature in overrides or generation_params must be a number")
+        return stated[0]
 
 
 def _trained(trace: Trace) -> Iterator[float]:
@@ -162,7 +157,7 @@ def all_equal(rewards: Sequence[float]) -> bool:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max  # type: ignore[operator]
 
 
 def mean_metrics(many: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -21,16 +21,17 @@ class Health:
         self._name, self._max_error_share = name, max_error_share
         self._recent: deque[tuple[int, list[str]]] = deque(maxlen=RECENT_GROUPS)
         self._turn = 0
-        self._early: dict[int, ScoredDataGroup] = {}
+        self._early: dict[int, list[ScoredDataGroup]] = {}
         self._flat: list[float] = []
         self._warn_at = FLAT_GROUPS
 
-    def observe(self, turn: int, group: ScoredDataGroup) -> None:
+    def observe(self, turn: int, groups: list[ScoredDataGroup]) -> None:
         """Groups are judged in the order they began: failures end first, and would seem the majority."""
-        self._early[turn] = group
+        self._early[turn] = groups
         while self._turn in self._early:
             self._turn += 1
-            self._judge(self._early.pop(self._turn - 1))
+            for group in self._early.pop(self._turn - 1):
+                self._judge(group)
 
     def _judge(self, group: ScoredDataGroup) -> None:
         # An Atropos hook that returns None has chosen to skip, and has not failed.

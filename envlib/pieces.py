@@ -87,7 +87,8 @@ def _read(service: Service, choice: dict[str, Any], piece: Piece, label: Label |
             piece.routes = decode_routes(routes)
     # Spans count from the reply's start. In a stream, vLLM sends them all with the last chunk.
     for span in choice.get("weight_versions") or []:
-        if stated := Label.parse(span["version"]):
+        # It is older than the label if a trainer has just resumed from a checkpoint.
+        if (stated := Label.parse(span["version"])) and not (label and stated.version < label.version):
             piece.versions[span["start"] : span["end"]] = [stated.version] * (span["end"] - span["start"])
         elif label:
             piece.token_ids.clear()

@@ -8,7 +8,19 @@ from typing import Any
 
 from envlib.errors import DistaffError, first_line
 
+TRUST_VARIABLE = "DISTAFF_TRUST_REMOTE_CODE"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def trusts_remote_code() -> bool:
+    """It is no config key, so that running someone else's config cannot turn it on."""
+    return os.environ.get(TRUST_VARIABLE, "").lower() in ("1", "true")
+
+
+def explain_load_error(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return f"it needs code of its own to be run. Read that code, and then set {TRUST_VARIABLE}=1"
+    return first_line(error)
 
 
 def model_folder(name: str, weights: bool = True) -> Path:
@@ -27,7 +39,8 @@ def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
-    wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+    code = ["*.py"] if trusts_remote_code() else []
+    wanted: dict[str, Any] = {"allow_patterns": patterns + code, "ignore_patterns": ["*/*"]}
     # The cache comes first: a run then needs no network, and its processes cannot get different revisions.
     with contextlib.suppress(Exception):
         if _is_whole(cached := Path(snapshot_download(name, local_files_only=True, **wanted)), weights):
@@ -43,6 +56,8 @@ def _download(name: str, weights: bool) -> Path:
 
 def _is_whole(folder: Path, weights: bool) -> bool:
     needed = ["tokenizer.json", "tokenizer_config.json"]
+    if trusts_remote_code() and not any(folder.glob("*.py")):
+        return False  # it may have been fetched without its code
     if weights:
         index = folder / "model.safetensors.index.json"
         shards = (
@@ -58,9 +73,9 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_remote_code())
     except Exception as error:  # each tokenizer class fails in its own way
-        raise DistaffError(f"the tokenizer of '{name}' did not load: {first_line(error)}") from None
+        raise DistaffError(f"the tokenizer of '{name}' did not load: {explain_load_error(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise DistaffError(f"'{name}' has no tokenizer files. Save the tokenizer into the model's folder")
     return tokenizer

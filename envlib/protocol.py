@@ -15,6 +15,15 @@ class Wire(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
+class Place(Wire):
+    """Where an environment stands in its data, as of some step."""
+
+    next_ticket: Count
+    turn: float
+    in_flight: list[Count] = Field(max_length=100_000)
+    """The tickets before `next_ticket` that no step up to then has used or dropped."""
+
+
 class TrainerInfo(Wire):
     model: str
     vocab_size: Positive
@@ -28,16 +37,28 @@ class TrainerInfo(Wire):
     """How many environments to wait for before the run begins."""
     route_shape: RouteShape | None = None
     """Given if the trainer replays routes, so that a group's are checked at the door."""
+    places: dict[str, Place] = {}
+    """From the checkpoint. A store that does not know these environments takes them up there."""
+    needs_labels: str | None = None
+    """The setting, if any, under which a client must read a server's label to sample rightly."""
+    checkpoint_every: Positive = 1
+    wandb_project: str = "distaff"
 
 
 class EnvInfo(Wire):
     name: str = Field(pattern=r"^[\w.-]+$")
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(1.0, gt=1e-12)
     drop_no_signal: bool = True
+    group_size: Positive | None = None
 
 
 class Step(Wire):
     step: Count
+
+
+class Commit(Step):
+    oldest: Count | None = None
+    """The step of the oldest checkpoint on disk. Retention spares the groups that come after it."""
 
 
 class Published(Wire):
@@ -55,6 +76,8 @@ class WorkRequest(Wire):
     env: str
     tickets: list[Count] = []
     evaluating: Count | None = None
+    epoch: Count | None = None
+    """As in the last reply."""
 
 
 class Work(Wire):
@@ -64,6 +87,12 @@ class Work(Wire):
     evaluate: bool = False
     finished: str | None = None
     """Why the run is over, once it is."""
+    epoch: int | None = None
+    """Changes when a trainer starts. Its weights may be older, so the work in hand must begin again."""
+    labelled: bool = True
+    """False under an Atropos trainer, which writes no version on the servers."""
+    final_step: int = 0
+    """That of the last checkpoint."""
 
 
 class Evaluation(Wire):
@@ -88,7 +117,7 @@ class Outcome(Wire):
     """What became of one task, without its tokens."""
 
     env: str
-    dropped: Literal["no_signal", "no_episodes", "stale", "invalid"] | None = None
+    dropped: Literal["no_signal", "no_episodes", "stale", "invalid", "abandoned"] | None = None
     version: int
     """The oldest weight version among its tokens."""
     rewards: list[float] = []
@@ -104,6 +133,8 @@ class Batch(Wire):
     outcomes: list[Outcome]
     """Every task of this step, dropped ones too: the trained groups alone would bias the reward."""
     groups: list[ScoredDataGroup]
+    places: dict[str, Place] = {}
+    """For the checkpoint of this step."""
 
 
 class Status(Wire):
@@ -115,4 +146,8 @@ class Status(Wire):
     """Tasks by state: sampling, queued, leased, trained and dropped. Each is in exactly one."""
     dropped: dict[str, int]
     """The dropped tasks, by reason."""
+    repeats: int = 0
+    """Posts of a group that was stored already."""
+    atropos_envs: list[str] = []
+    """The environments that came through Atropos's routes."""
     finished: str | None

@@ -3,7 +3,7 @@
 import base64
 import bisect
 import io
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ def unpack_routes(packed: Sequence[PackedRoutes | None]) -> list[Routes | None]:
 
 
 def check_routes(
-    packed: Sequence[PackedRoutes | None], tokens: Sequence[list[int]], model: RouteShape | None
+    packed: Sequence[PackedRoutes | None], tokens: Sequence[Sized], model: RouteShape | None
 ) -> None:
     """Raise a `ValueError` unless these unpack to routes of these tokens, and of the model if it is known."""
     lengths: dict[int, int] = {}

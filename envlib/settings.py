@@ -1,16 +1,17 @@
 """From YAML files and command-line overrides to validated config objects."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from envlib.config import RunConfig
+from envlib.config import CONFIG_FORMAT, RunConfig
 from envlib.errors import DistaffError
 from envlib.files import read_text
+from envlib.keys import is_secret, remember_all
 
 RECIPES = Path(__file__).resolve().parent.parent / "configs"
 MAX_BYTES = 1 << 20
@@ -30,9 +31,15 @@ def find_config(name: str) -> Path:
     raise DistaffError(f"there is no config file or recipe '{name}'. The recipes are: {', '.join(recipes)}")
 
 
-def load_config(name: str | None, overrides: Iterable[str] = ()) -> RunConfig:
+def load_config(
+    name: str | None,
+    overrides: Iterable[str] = (),
+    adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> RunConfig:
     """Read a config, if one is named, and apply `KEY=VALUE` overrides to it."""
-    values = read_yaml(find_config(name)) if name else {}
+    values = adapt(read_yaml(find_config(name))) if name else {}
+    if isinstance(stated := values.get("format"), int) and stated > CONFIG_FORMAT:
+        raise DistaffError(f"{name} has format {stated}, which is newer than this Distaff. Upgrade it")
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -55,6 +62,7 @@ def validate(
     cls: type[Model], values: Mapping[str, Any], prefix: str = "", source: str | None = None
 ) -> Model:
     """Build a config section, or raise one error that names every wrong key."""
+    remember_all(values)
     try:
         return cls.model_validate(values)
     except ValidationError as error:
@@ -62,14 +70,18 @@ def validate(
         for problem in error.errors():
             key = prefix + ".".join(str(part) for part in problem["loc"])
             if problem["type"] == "extra_forbidden":
-                problems.append(f"unknown key '{key}'{_nearest(key, list(_keys(cls, prefix)))}")
+                problems.append(unknown_key(key, cls, prefix))
             elif problem["type"] in ("value_error", "missing"):
                 reason = problem["msg"].removeprefix("Value error, ")
                 problems.append(f"{key.rstrip('.')}: {reason}" if problem["loc"] or not prefix else reason)
             else:
-                got = "" if "key" in key else f", but is {problem['input']!r:.60}"
+                got = "" if "key" in key or is_secret(key) else f", but is {problem['input']!r:.60}"
                 problems.append(f"{key}: {problem['msg'].replace('Input should', 'should')}{got}")
         raise DistaffError((f"{source}: " if source else "") + "; ".join(problems)) from None
+
+
+def unknown_key(key: str, cls: type[BaseModel], prefix: str) -> str:
+    return f"unknown key '{key}'{_nearest(key, list(_keys(cls, prefix)))}"
 
 
 def _keys(cls: type[BaseModel], prefix: str) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """A ticket is a task's number in the run. It alone decides which task that is, and the sampling seeds."""
 
+import itertools
 import random
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,6 +14,8 @@ class Ticket:
     number: int = 0
     version: int | None = None
     """The weights that the trainer had published when the task began. `None` if there is no trainer."""
+    training: bool = True
+    calls: Iterator[int] = field(default_factory=itertools.count)
     temperatures: list[float] = field(default_factory=list)
     """Those of the calls that bypass `Policy`. The trainer must score a reply at the one that sampled it."""
 

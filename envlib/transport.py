@@ -4,6 +4,7 @@ import asyncio
 import email.utils
 import logging
 import math
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -13,14 +14,16 @@ import httpx
 from pydantic import BaseModel
 
 from envlib.errors import DistaffError, Unreachable, first_line
+from envlib.keys import remember, run_token
+from envlib.packing import MEDIA_TYPE, PackedGroup
 
 log = logging.getLogger("distaff")
 
-Body = BaseModel | dict[str, Any] | None
+Body = BaseModel | dict[str, Any] | PackedGroup | None
 
-# A server is still starting, has just gone, or is overloaded. Every request of ours is safe to repeat.
+# A server is still starting, has just gone, or is out of room. Every request of ours is safe to repeat.
 _TRY_AGAIN = (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout)
-_BUSY = (429, 502, 503, 504, 529)
+_BUSY = (429, 502, 503, 504, 507, 529)
 
 
 class Refused(DistaffError):
@@ -57,20 +60,23 @@ class Service:
     def __init__(
         self, name: str, url: str, start_with: str, patience: float, timeout: float, key: str | None = None
     ) -> None:
-        self.name, self.url, self.patience = name, url.rstrip("/"), patience
+        self.name, self.patience, self.address = name, patience, url.rstrip("/")
+        self.url = re.sub(r"(?<=//)[^/]*@", "", self.address)
+        """For messages: without the password that `address` may have."""
         self._start_with, self._timeout, self._said_at = start_with, timeout, -float("inf")
-        self._key = key
+        self._key = remember(key)
         try:
             parsed = httpx.URL(url)
         except httpx.InvalidURL:
             parsed = httpx.URL()
         if parsed.scheme not in ("http", "https") or not parsed.host:
-            raise DistaffError(f"the address of {name} must look like http://HOST:PORT, but is '{url}'")
+            raise DistaffError(f"the address of {name} must look like http://HOST:PORT, but is '{self.url}'")
+        remember(parsed.password)
         options: dict[str, Any] = {
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),
             # A proxy set for the internet must not receive the traffic between our own processes.
-            "trust_env": parsed.host not in ("127.0.0.1", "localhost", "::1"),
+            "trust_env": not re.fullmatch(r"127(\.\d+){3}|localhost|::1", parsed.host),
         }
         self._client, self._async_client = httpx.Client(**options), httpx.AsyncClient(**options)
 
@@ -105,6 +111,9 @@ class Service:
             if not reply.is_success:
                 await reply.aread()
             yield self._accept(reply)
+
+    def accept(self, media_type: str) -> None:
+        self._client.headers["Accept"] = media_type
 
     async def close(self) -> None:
         self._client.close()
@@ -149,11 +158,15 @@ class Service:
         return seconds
 
     def _request(self, path: str, body: Body, timeout: float | None = None) -> httpx.Request:
-        content = body.model_dump(mode="json") if isinstance(body, BaseModel) else body
+        content: dict[str, Any] = {
+            "json": body.model_dump(mode="json") if isinstance(body, BaseModel) else body
+        }
+        if isinstance(body, PackedGroup):
+            content = {"content": body.to_bytes(), "headers": {"Content-Type": MEDIA_TYPE}}
         seconds = timeout or self._timeout
         limits = httpx.Timeout(seconds, connect=min(10, seconds), pool=None)
         method = "GET" if body is None else "POST"
-        return self._client.build_request(method, self.url + path, json=content, timeout=limits)
+        return self._client.build_request(method, self.address + path, timeout=limits, **content)
 
     def _accept(self, response: httpx.Response) -> httpx.Response:
         if response.is_success:
@@ -184,7 +197,9 @@ def _retry_after(header: str | None) -> float | None:
 
 
 def rollout_api(url: str, patience: float) -> Service:
-    return Service("the rollout API", url, "distaff api", patience, timeout=120)
+    service = Service("the rollout API", url, "distaff api", patience, timeout=120, key=run_token())
+    service.accept(MEDIA_TYPE)
+    return service
 
 
 def inference_server(url: str, patience: float, timeout: float, key: str | None = None) -> Service:

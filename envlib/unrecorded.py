@@ -30,7 +30,9 @@ class Unrecorded:
         async def send(server: Server, label: Label | None) -> Any:
             if server not in self._clients:
                 self._clients[server] = openai.AsyncOpenAI(
-                    base_url=server.service.url, api_key=server.key or "none", timeout=server.config.timeout
+                    base_url=server.service.address,
+                    api_key=server.key or "none",
+                    timeout=server.config.timeout,
                 )
             client, name = self._clients[server], request.get("model", model)
             name = label.adapter if label and label.adapter and name == model else name

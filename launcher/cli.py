@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
 from envlib.errors import DistaffError, command
-from envlib.settings import load_config, validate
+from envlib.settings import Model, load_config, validate
 from trainer.seat import Seat
 
 BY_HAND_DIR = Path("runs/manual")
@@ -35,14 +35,18 @@ def _run(args: argparse.Namespace) -> None:
 def _api(args: argparse.Namespace) -> None:
     from server.api import serve_api
 
-    serve_api(validate(ApiConfig, {"port": args.port}, "--").port or API_PORT, args.run_dir)
+    serve_api(_from_flags(ApiConfig, args), args.run_dir)
 
 
 def _infer(args: argparse.Namespace) -> None:
     from launcher.roles import run_inference
 
-    given = {key: value for key in ServerConfig.model_fields if (value := getattr(args, key, None))}
-    run_inference(args.model, validate(ServerConfig, given, "--"), args.enable_return_routed_experts)
+    run_inference(args.model, _from_flags(ServerConfig, args), args.enable_return_routed_experts)
+
+
+def _from_flags(section: type[Model], args: argparse.Namespace) -> Model:
+    given = {key: value for key in section.model_fields if (value := getattr(args, key, None))}
+    return validate(section, given, "--")
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -106,9 +110,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     infer.add_argument("--model", required=True, metavar="M", help="a Hugging Face name, or a folder")
     infer.add_argument("--port", metavar="P", help=f"default: {INFERENCE_PORT}")
-    for key, field in ServerConfig.model_fields.items():
-        if key != "port":
-            infer.add_argument(f"--{key.replace('_', '-')}", metavar="V", help=field.description)
+    for sub, fields in [(api, ApiConfig.model_fields), (infer, ServerConfig.model_fields)]:
+        for key, field in fields.items():
+            if key not in ("port", "url"):
+                sub.add_argument(f"--{key.replace('_', '-')}", metavar="V", help=field.description)
     infer.add_argument(
         "--enable-return-routed-experts", action="store_true", help="For trainer.routing_replay."
     )

@@ -67,7 +67,9 @@ def _find_class(spec: str) -> type[BaseEnv]:
     classes = {
         name: value
         for name, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, BaseEnv) and value is not BaseEnv
+        if isinstance(value, type)
+        and issubclass(value, BaseEnv)
+        and not value.__module__.startswith("envlib.")
     }
     own = [name for name, cls in classes.items() if cls.__module__ == module.__name__]
     if not wanted and len(own) == 1:

@@ -12,16 +12,17 @@ import sys
 import threading
 from pathlib import Path
 
-from envlib.config import API_PORT, INFERENCE_PORT, RunConfig, ServerConfig
+from envlib.config import INFERENCE_PORT, RunConfig, ServerConfig
 from envlib.errors import command
 from envlib.pretrained import model_folder
+from launcher.supervisor import CRASHED
 from trainer.seat import Seat
 
 
 def run_inference(model: str, config: ServerConfig, routes: bool) -> None:
     from server.hosting import listen
 
-    with listen(config.port or INFERENCE_PORT) as listener:
+    with listen(config.port or INFERENCE_PORT, config.host) as listener:
         model_folder(model)
         _prepare_torch()
         from server.inference.app import serve_inference
@@ -76,7 +77,7 @@ def _child(role: str, *names: str) -> None:
     if role == "api":
         from server.api import serve_api
 
-        serve_api(config.api.port or API_PORT, run_dir)
+        serve_api(config.api, run_dir)
     elif role == "infer":
         _run_server(config, int(names[0]) if names else 0)
     elif role == "train":
@@ -90,5 +91,9 @@ def _child(role: str, *names: str) -> None:
 
 
 if __name__ == "__main__":
-    with command():
-        _child(*sys.argv[1:])
+    try:
+        with command():
+            _child(*sys.argv[1:])
+    except Exception as error:  # not one of the faults that `command` explains, and so it may not recur
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(CRASHED)

@@ -8,20 +8,21 @@ from pathlib import Path
 
 import httpx
 
-from envlib.config import RunConfig, loopback_url
+from envlib.config import RunConfig, url_of
 from envlib.errors import DistaffError
+from envlib.keys import run_token
 from envlib.pretrained import model_folder
 from envlib.protocol import Status
 from envlib.rundir import CONFIG, exclusive
 from envlib.settings import find_config
 from launcher.environments import load_with_env_files, resolve_environments
 from launcher.progress import Progress
+from launcher.restarts import Restarts
 from launcher.resume import save_config
-from launcher.servers import Servers
-from launcher.supervisor import Child, Supervisor
+from launcher.supervisor import Supervisor
+from launcher.team import Team
 from launcher.vllm import find_python
 from server.hosting import listen
-from trainer.seat import RANK_LOST
 
 WATCH_SECONDS = 0.25
 
@@ -37,12 +38,13 @@ def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
     if source.resolve() == (run_dir / CONFIG).resolve() and not (run_dir / "logs").exists():
         raise DistaffError(f"the run would write its own {CONFIG} over {source}. Give another --run-dir")
     with exclusive(run_dir, "run"), tempfile.TemporaryDirectory(prefix="distaff-") as scratch:
+        meeting = Path(scratch, "ranks")  # torch's TCP store would listen on every address
         greeting = json.dumps(
             {
                 "config": served.model_dump(mode="json"),
                 "run_dir": str(run_dir),
                 "owns_servers": starts_servers,
-                "meeting": f"file://{scratch}/ranks",  # torch's TCP store would listen on every address
+                "meeting": f"file://{meeting}",
             }
         )
         moved_to = save_config(run_dir, config, envs)
@@ -52,48 +54,33 @@ def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
         progress.say(f"Training {config.model} on {', '.join(envs)}. Logs are in {run_dir / 'logs'}")
         try:
             with Supervisor(run_dir / "logs", greeting) as supervisor, progress.spinner:
-                supervisor.start("the rollout API", "api")
-                servers = Servers(supervisor, served.inference_urls if starts_servers else [], progress.say)
-                for env in envs:
-                    supervisor.start(f"the environment {env}", "env", env)
-                trainer = supervisor.start("the trainer", "train")
-                for rank in range(1, config.trainer.ranks):
-                    supervisor.start(f"rank {rank} of the trainer", "train", str(rank))
-                reason = _watch(supervisor, servers, trainer, served, progress)
+                urls = served.inference_urls if starts_servers else []
+                restarts = Restarts(config.max_restarts, progress.say)
+                team = Team(supervisor, served, list(envs), urls, meeting, restarts)
+                try:
+                    reason = _watch(supervisor, team, served, progress)
+                except KeyboardInterrupt:
+                    progress.say("Stopping, once the trainer has saved. Ctrl-C again does not wait for that")
+                    raise
+                finally:
+                    team.let_the_trainer_save()
         except KeyboardInterrupt:
             progress.say(f"Stopped. The same command resumes the run in {run_dir}")
             raise
         progress.summary(reason)
 
 
-def _watch(
-    supervisor: Supervisor, servers: Servers, trainer: Child, config: RunConfig, progress: Progress
-) -> str:
-    """Show progress until the trainer ends, and return why it did. The children wait for each other."""
-    with httpx.Client(base_url=config.api_url, trust_env=False, timeout=2) as api:
+def _watch(supervisor: Supervisor, team: Team, config: RunConfig, progress: Progress) -> str:
+    """Show progress until the trainer ends, and return why it did."""
+    headers = {"Authorization": f"Bearer {token}"} if (token := run_token()) else {}
+    with httpx.Client(base_url=config.api_url, headers=headers, trust_env=False, timeout=2) as api:
         while True:
-            exited = [
-                one for one in supervisor.children if not servers.owns(one) and one.process.poll() is not None
-            ]
-            if sum(one.process.returncode == RANK_LOST for one in exited) < config.trainer.ranks:
-                exited = [
-                    one for one in exited if one.process.returncode != RANK_LOST
-                ]  # the cause is to come
-            status = _status(api)
+            exited, status = team.exits(), _status(api)
             progress.update(status)
             for warning in supervisor.warnings():
                 progress.say(f"warning from {warning}")
-            if not (status and status.finished):
-                servers.tend(api)  # servers are blamed first: the others fail because of them
-            if status and status.finished:
-                if trainer in exited and trainer.process.returncode:
-                    raise DistaffError(f"{status.finished}\nThe logs are in {trainer.log.parent}")
-                if trainer in exited:
-                    return status.finished
-            elif exited and (status or any(child.process.returncode for child in exited)):
-                raise next((child for child in exited if child.process.returncode), exited[0]).obituary()
-            elif supervisor.children[0] in exited:
-                raise exited[0].obituary()
+            if reason := team.tend(exited, status, api):
+                return reason
             time.sleep(WATCH_SECONDS)
 
 
@@ -109,11 +96,12 @@ def _with_ports(config: RunConfig) -> RunConfig:
     served = config.model_copy(deep=True)
     with ExitStack() as held:
 
-        def take(port: int) -> int:
-            return held.enter_context(listen(port)).getsockname()[1]
+        def take(port: int, host: str) -> int:
+            return held.enter_context(listen(port, host)).getsockname()[1]
 
-        served.api.port, own = take(served.api.port or 0), served.inference
+        api, own = served.api, served.inference
+        api.port, api.url = take(api.port or 0, api.host), None
         own.urls = own.urls or [
-            loopback_url(take(own.port + n if own.port else 0)) for n in range(own.servers)
+            url_of(own.host, take(own.port + n if own.port else 0, own.host)) for n in range(own.servers)
         ]
     return served

@@ -1,37 +1,31 @@
-"""The servers that `distaff run` owns. It restarts one that fails a swap, or that dies beside others."""
+"""The servers that `distaff run` owns. It restarts one that dies, or that fails a swap."""
 
 import time
-from collections import Counter
-from collections.abc import Callable
 
 import httpx
 
 from envlib.errors import DistaffError
 from envlib.labels import FAILED, Label
+from launcher.restarts import Restarts
 from launcher.supervisor import Child, Supervisor
 
-MAX_RESTARTS = 3
 LOOK_SECONDS = 1
 
 
 class Servers:
-    def __init__(self, supervisor: Supervisor, urls: list[str], say: Callable[[str], None]) -> None:
-        self._supervisor, self._urls, self._say = supervisor, urls, say
+    def __init__(self, supervisor: Supervisor, urls: list[str], restarts: Restarts) -> None:
+        self._supervisor, self._urls, self._restarts = supervisor, urls, restarts
         self._children = {index: self._start(index) for index in range(len(urls))}
-        self._restarts: Counter[int] = Counter()
         self._served = False
-        """A death before any server has served points to a bad setting, which no restart cures."""
+        """An exit before any server has served points to a bad setting, which no restart cures."""
         self._looked_at = 0.0
-
-    def owns(self, child: Child) -> bool:
-        return child in self._children.values()
 
     def tend(self, http: httpx.Client) -> None:
         """Raises if the run cannot go on."""
         look = time.monotonic() - self._looked_at > LOOK_SECONDS
         for index, child in list(self._children.items()):
             if child.process.poll() is not None:
-                if len(self._urls) == 1 or not self._served:
+                if child.process.returncode > 0 and not self._served:
                     raise child.obituary()
                 self._replace(index, child.obituary())
             elif look:
@@ -43,19 +37,14 @@ class Servers:
             self._looked_at = time.monotonic()
 
     def _replace(self, index: int, reason: DistaffError) -> None:
-        self._supervisor.stop(self._children.pop(index))
-        self._restarts[index] += 1
-        if self._restarts[index] <= MAX_RESTARTS:
-            self._say(
-                f"warning: {reason}\nIt is started again ({self._restarts[index]} of {MAX_RESTARTS} times)"
-            )
+        child = self._children.pop(index)
+        self._supervisor.stop(child)
+        if self._restarts.allow(child.name, reason):
             self._children[index] = self._start(index)
         elif self._children:
-            self._say(
-                f"warning: {reason}\nIt has been restarted {MAX_RESTARTS} times. The others go on alone"
-            )
+            self._restarts.say(f"warning: {self._restarts.given_up(reason)}. The others go on alone")
         else:
-            raise reason
+            raise self._restarts.given_up(reason)
 
     def _start(self, index: int) -> Child:
         if len(self._urls) == 1:

@@ -13,6 +13,8 @@ from typing import Self
 
 from envlib.errors import WARNING, DistaffError
 
+CRASHED = 70
+"""The exit status after an exception that Distaff has no explanation for."""
 GRACE_SECONDS = 5
 TAIL_LINES = 12
 TAIL_BYTES = 8192
@@ -26,6 +28,11 @@ class Child:
     log: Path
     log_start: int
     """Where this process's lines begin in a log that earlier runs have written to."""
+
+    @property
+    def gave_a_reason(self) -> bool:
+        """It ended with an error for the user to mend, which a restart would only repeat."""
+        return self.process.returncode == 1
 
     def obituary(self) -> DistaffError:
         with self.log.open("rb") as file:
@@ -97,6 +104,12 @@ class Supervisor:
             child.process.communicate()
         self.children.remove(child)
         self._read_to.pop(child.name, None)
+
+    def ask_to_stop(self, child: Child, seconds: float) -> None:
+        """Wait for it to end by itself. Another stop signal ends the wait."""
+        child.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            child.process.wait(seconds)
 
     def warnings(self) -> list[str]:
         """The warnings that children have logged since the last call."""

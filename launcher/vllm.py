@@ -16,7 +16,8 @@ import httpx
 
 from envlib.config import APIServerConfig, RunConfig, loopback_url
 from envlib.errors import DistaffError
-from envlib.pretrained import model_folder
+from envlib.keys import run_token
+from envlib.pretrained import model_folder, trusts_remote_code
 from envlib.settings import validate
 from trainer.vllm_needs import PLUGIN_FOLDER, REPACK, vllm_lora_rank
 
@@ -101,6 +102,7 @@ def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool) -> list[s
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
         "load-format": "safetensors",
+        "trust-remote-code": trusts_remote_code(),
         "enable-prefix-caching": True,
         "disable-uvicorn-access-log": True,
         "max-num-seqs": own.max_sequences,
@@ -139,8 +141,9 @@ def vllm_environment(config: RunConfig, index: int, on_cpu: bool) -> dict[str, s
         needed["CUDA_VISIBLE_DEVICES"] = _visible(config.inference.gpus_of(index))
     if config.trainer.lora_rank:
         needed["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    if key := validate(APIServerConfig, config.openai, "openai.").api_key:
-        needed["VLLM_API_KEY"] = key.get_secret_value()
+    given = validate(APIServerConfig, config.openai, "openai.").api_key
+    if key := given.get_secret_value() if given else run_token():
+        needed["VLLM_API_KEY"] = key
     return defaults | dict(os.environ) | needed
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import transformers
 
-from envlib.errors import DistaffError, first_line
-from envlib.pretrained import model_folder
+from envlib.errors import DistaffError
+from envlib.pretrained import explain_load_error, model_folder, trusts_remote_code
 from modellib.onednn import use_onednn
 
 
@@ -32,10 +32,14 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=trusts_remote_code(),
+            output_loading_info=True,
         )
     except Exception as error:  # a damaged file or an unknown architecture can raise nearly anything
-        raise DistaffError(f"the model '{name}' did not load: {first_line(error)}") from None
+        raise DistaffError(f"the model '{name}' did not load: {explain_load_error(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise DistaffError(f"the model '{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
     use_onednn(model.to(device))

@@ -1,48 +1,48 @@
 """The rollout API: the ledger over HTTP, with long polls where a client has to wait."""
 
-import asyncio
-import contextlib
 import logging
-import time
-from collections.abc import Callable
+import sqlite3
 from pathlib import Path
-from typing import TypeVar
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from envlib import protocol
-from envlib.config import loopback_url
+from envlib.config import API_PORT, ApiConfig, url_of
 from envlib.group import ScoredDataGroup
+from envlib.packing import MEDIA_TYPE, PackedGroup, pack_batch, to_json
 from envlib.rundir import STORE, exclusive
+from server.atropos.routes import AtroposRoutes
+from server.errors import HttpError, invalid_body
 from server.hosting import listen, new_app, run_app
-from server.ledger import Ledger
+from server.ledger import Lease, Ledger
+from server.presence import Presence
+from server.store import explain, is_damage
 
 log = logging.getLogger("distaff")
 
 POLL_SECONDS = 5.0
-T = TypeVar("T")
+_GROUP_BODY = {
+    "application/json": {"schema": {"$ref": "#/components/schemas/ScoredDataGroup"}},
+    MEDIA_TYPE: {},
+}
 
 
 class RolloutApi:
     """The routes. They all run on the event loop, so the ledger sees one call at a time."""
 
-    def __init__(self, run_dir: Path, poll_seconds: float = POLL_SECONDS) -> None:
-        self._run_dir, self._poll_seconds = run_dir, poll_seconds
-        self._ledger = Ledger(run_dir / STORE)
-        self._changed = asyncio.Event()
-        self._heard: dict[str, float] = {}
-        self._trainer_since = time.monotonic()
-        # Neither is stored. After a restart the sampler may hold other weights than the store remembers,
-        # so no work goes out until a trainer is heard from; and a finished run may be given more steps.
-        self._trainer_live = False
-        self._finished: str | None = None
+    def __init__(
+        self, run_dir: Path, poll_seconds: float = POLL_SECONDS, config: ApiConfig | None = None
+    ) -> None:
+        self._run_dir, self._presence = run_dir, Presence(poll_seconds)
+        self._ledger = Ledger(run_dir / STORE, config)
 
     def app(self) -> FastAPI:
-        app = new_app("Distaff rollout API", invalid_status=422)
+        app = new_app("Distaff rollout API", 422, self._ledger.config.max_body_mib, "api.max_body_mib")
+        app.exception_handler(sqlite3.Error)(self._store_failed)
         app.get("/v1/status")(self.status)
         app.post("/v1/envs")(self.register_env)
         app.post("/v1/work")(self.work)
-        app.post("/v1/groups")(self.add_group)
+        app.post("/v1/groups", openapi_extra={"requestBody": {"content": _GROUP_BODY}})(self.add_group)
         app.post("/v1/evaluations")(self.add_evaluation)
         app.post("/v1/trainer")(self.register_trainer)
         app.post("/v1/trainer/published")(self.published)
@@ -50,134 +50,149 @@ class RolloutApi:
         app.post("/v1/trainer/evaluations")(self.evaluations)
         app.post("/v1/trainer/commit")(self.commit)
         app.post("/v1/trainer/finish")(self.finish)
+        app.include_router(AtroposRoutes(self._ledger, self._presence, self._run_dir).router())
         return app
 
     async def status(self) -> protocol.Status:
         run, (counts, dropped) = self._ledger.run, self._ledger.counts()
         return protocol.Status(
             run_dir=str(self._run_dir.resolve()),
-            version=run["version"] if self._trainer_live else None,
+            version=run["version"] if self._presence.trainer_live else None,
             leased_step=run["leased_step"],
             evaluating=self._ledger.evaluating(),
             counts=counts,
             dropped=dropped,
-            finished=self._finished,
+            repeats=run["repeats"],
+            atropos_envs=self._ledger.env_names(asks=False),
+            finished=self._presence.finished,
         )
 
     async def register_env(self, info: protocol.EnvInfo) -> None:
         self._ledger.register_env(info)
-        self._heard[info.name] = time.monotonic()
+        self._presence.env_spoke(info.name)
         log.info("the environment %s has registered", info.name)
-        self._wake()
+        self._presence.wake()
 
     async def work(self, request: protocol.WorkRequest) -> protocol.Work:
-        ledger = self._ledger
+        ledger, presence = self._ledger, self._presence
         ledger.env(request.env)
-        self._heard[request.env] = time.monotonic()
+        presence.env_spoke(request.env)
 
-        def new_work() -> protocol.Work | None:
-            if self._finished is not None:
-                return protocol.Work(finished=self._finished)
-            if not self._trainer_live or (version := ledger.run["version"]) is None:
-                return None
-            ledger.admit()
-            tickets = sorted(set(ledger.tickets(request.env)) - set(request.tickets))
-            evaluate = request.env in ledger.evaluating() and request.evaluating != version
-            return (
-                protocol.Work(version=version, tickets=tickets, evaluate=evaluate)
-                if tickets or evaluate
-                else None
+        def reply() -> protocol.Work:
+            run = ledger.run
+            return protocol.Work(
+                finished=presence.finished,
+                epoch=run["epoch"],
+                labelled=run["atropos"] is None,
+                final_step=run["final_step"],
             )
 
-        return await self._poll(new_work) or protocol.Work()
+        def news() -> protocol.Work | None:
+            work = reply()
+            if work.finished is not None or request.epoch not in (None, work.epoch):
+                return work
+            if not presence.trainer_live or (version := ledger.run["version"]) is None:
+                return None
+            ledger.admit()
+            work.version = version
+            work.tickets = sorted(set(ledger.tickets(request.env)) - set(request.tickets))
+            work.evaluate = request.env in ledger.evaluating() and request.evaluating != version
+            return work if work.tickets or work.evaluate else None
 
-    async def add_group(self, group: ScoredDataGroup) -> dict[str, bool]:
-        try:
-            return {"duplicate": not self._ledger.add(group)}
-        finally:
-            self._wake()
+        return await presence.poll(news) or reply()
+
+    async def add_group(self, request: Request) -> dict[str, bool]:
+        body = await request.body()
+        async with self._presence.posting():
+            try:
+                if request.headers.get("content-type") == MEDIA_TYPE:
+                    packed = PackedGroup.read(body)
+                else:
+                    packed = PackedGroup.of(ScoredDataGroup.model_validate_json(body))
+            except ValueError as error:
+                raise invalid_body(error) from None
+            return {"duplicate": not self._ledger.add(packed)}
 
     async def add_evaluation(self, evaluation: protocol.Evaluation) -> None:
         self._ledger.add_evaluation(evaluation)
-        self._wake()
+        self._presence.wake()
 
     async def register_trainer(self, info: protocol.TrainerInfo) -> None:
+        if info.groups_per_step > (limit := self._ledger.config.max_queued):
+            raise HttpError(409, f"a batch does not fit the queue. Raise api.max_queued, which is {limit:,}")
+        if info.needs_labels and (blind := self._ledger.env_names(asks=False)):
+            raise HttpError(
+                409,
+                f"the Atropos environment {blind[0]} cannot sample under {info.needs_labels}. "
+                "Leave that out, or remove the environment with POST /disconnect-env",
+            )
         self._ledger.register_trainer(info)
-        self._finished, self._trainer_since = None, time.monotonic()
+        self._presence.trainer_came()
         log.info("a trainer of %s has registered at step %d", info.model, info.step)
 
     async def published(self, weights: protocol.Published) -> None:
         _ = self._ledger.trainer
         self._ledger.publish(weights.version, weights.evaluate)
-        self._trainer_spoke()
+        self._presence.trainer_spoke()
 
-    async def lease(self, request: protocol.Step) -> Response | protocol.Waiting:
-        self._trainer_spoke()
+    async def lease(self, request: protocol.Step, http: Request) -> Response | protocol.Waiting:
+        self._presence.trainer_spoke()
         ledger = self._ledger
 
-        def try_lease() -> tuple[list[protocol.Outcome], list[str]] | None:
+        def try_lease() -> Lease | None:
             before = ledger.db.total_changes
             found = ledger.lease(request.step)
             if ledger.db.total_changes != before:
-                self._wake()  # there may be new tickets
+                self._presence.wake()  # there may be new tickets
             return found
 
-        if (found := await self._poll(try_lease)) is None:
+        if (found := await self._presence.poll(try_lease)) is None:
             busy = [name for name in ledger.env_names() if ledger.tickets(name)]
-            ready = f"{ledger.pending()['queued']} of {ledger.trainer.groups_per_step} are ready"
+            ready = f"{ledger.counts()[0]['queued']} of {ledger.trainer.groups_per_step} are ready"
             return self._waiting(busy, f"groups from {', '.join(busy)} ({ready})")
-        # The groups are stored as JSON, and go out without being parsed.
-        outcomes, groups = ",".join(outcome.model_dump_json() for outcome in found[0]), ",".join(found[1])
-        body = f'{{"step":{request.step},"outcomes":[{outcomes}],"groups":[{groups}]}}'
-        return Response(body, media_type="application/json")
+        outcomes, bodies = found
+        head = protocol.Batch(
+            step=request.step, outcomes=outcomes, groups=[], places=ledger.places(request.step)
+        )
+        if http.headers.get("accept") == MEDIA_TYPE:
+            return Response(pack_batch(head, bodies), media_type=MEDIA_TYPE)
+        groups = [PackedGroup.read(body).fields() for body in bodies]
+        return Response(to_json(head.model_dump() | {"groups": groups}), media_type="application/json")
 
     async def evaluations(self, request: protocol.Step) -> protocol.Evaluations | protocol.Waiting:
-        self._trainer_spoke()
+        self._presence.trainer_spoke()
         ledger = self._ledger
-        if await self._poll(
+        if await self._presence.poll(
             lambda: len(ledger.env_names()) >= ledger.trainer.envs and not ledger.evaluating()
         ):
             return protocol.Evaluations(results=ledger.evaluations(request.step))
         return self._waiting(ledger.evaluating(), f"the evaluation of {', '.join(ledger.evaluating())}")
 
-    async def commit(self, request: protocol.Step) -> None:
-        self._ledger.commit(request.step)
+    async def commit(self, request: protocol.Commit) -> None:
+        self._ledger.commit(request.step, request.oldest)
 
     async def finish(self, request: protocol.Finish) -> None:
         self._ledger.finish()
-        self._finished = request.reason
-        self._wake()
+        self._presence.finished = request.reason
+        self._presence.wake()
 
     def _waiting(self, envs: list[str], what: str) -> protocol.Waiting:
-        heard = [max(self._heard.get(name, 0.0), self._trainer_since) for name in envs]
         if (missing := self._ledger.trainer.envs - len(self._ledger.env_names())) > 0:
             what = f"{missing} more environment(s) to register (`python ENVIRONMENT.py serve` starts one)"
-            heard = [self._trainer_since]
-        now = time.monotonic()
-        # A live environment is silent for the length of its own long poll.
-        silent = max(0.0, now - min(heard, default=now) - self._poll_seconds)
+        silent = self._presence.silence(None if missing > 0 else envs)
         return protocol.Waiting(waiting_for=what, silent_seconds=silent)
 
-    def _trainer_spoke(self) -> None:
-        self._trainer_live = True
-        self._wake()
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def _poll(self, find: Callable[[], T]) -> T | None:
-        """Try `find` after each change, until it gives something or the poll's time is up."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._poll_seconds):
-                while not (found := find()):
-                    await self._changed.wait()
-                return found
-        return None
+    async def _store_failed(self, request: Request, error: sqlite3.Error) -> Response:
+        """Clients keep what they were sending, and try again: on a 507, for `wait_timeout`."""
+        message = f"{self._run_dir / STORE} failed: {explain(error)}"
+        self._presence.warn(message)
+        passing = isinstance(error, sqlite3.OperationalError) and not is_damage(error)
+        return HttpError(507 if passing else 500, message).response()
 
 
-def serve_api(port: int, run_dir: Path) -> None:
-    with listen(port) as listener, exclusive(run_dir, "rollout API"):
-        app = RolloutApi(run_dir).app()
-        log.info("the rollout API is at %s, with its store in %s", loopback_url(port), run_dir)
+def serve_api(config: ApiConfig, run_dir: Path) -> None:
+    port = config.port or API_PORT
+    with listen(port, config.host) as listener, exclusive(run_dir, "rollout API"):
+        app = RolloutApi(run_dir, config=config).app()
+        log.info("the rollout API is at %s, with its store in %s", url_of(config.host, port), run_dir)
         run_app(app, listener)

@@ -1,51 +1,40 @@
-"""What both servers share: a loopback socket, uvicorn, and one shape for errors."""
+"""What both servers share: the socket, the guard, and uvicorn."""
 
 import errno
+import ipaddress
 import socket
-from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 
+from envlib.config import LOOPBACK
 from envlib.errors import DistaffError, first_line
+from envlib.keys import TOKEN_VARIABLE, run_token
+from server.errors import HttpError
+from server.guard import Guard
 
-_ERROR_TYPES = {
-    400: "BadRequestError",
-    404: "NotFoundError",
-    409: "ConflictError",
-    500: "InternalServerError",
-}
+SHORTEST_TOKEN = 16
 
 
-class HttpError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param = status, param
-
-    def body(self) -> dict[str, Any]:
-        kind = _ERROR_TYPES.get(self.status, _ERROR_TYPES[400])
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
-
-
-def new_app(title: str, invalid_status: int) -> FastAPI:
-    """An app that has `/health`, and reports errors in OpenAI's shape."""
+def new_app(title: str, invalid_status: int, max_body_mib: int, setting: str) -> FastAPI:
+    """A guarded app that has `/health`. `setting` is the config key of its limit."""
     app = FastAPI(title=title, docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, token=run_token(), max_mib=max_body_mib, setting=setting)
 
     @app.exception_handler(HttpError)
-    async def refuse(request: Request, error: HttpError) -> JSONResponse:
-        return JSONResponse(error.body(), error.status)
+    async def refuse(request: Request, error: HttpError) -> Response:
+        return error.response()
 
     @app.exception_handler(RequestValidationError)
-    async def refuse_invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def refuse_invalid(request: Request, error: RequestValidationError) -> Response:
         problem = error.errors()[0]
         field = ".".join(str(part) for part in problem["loc"][1:]) or "body"
-        return await refuse(request, HttpError(invalid_status, f"{field}: {problem['msg']}", field))
+        return HttpError(invalid_status, f"{field}: {problem['msg']}", field).response()
 
     @app.exception_handler(Exception)
-    async def fail(request: Request, error: Exception) -> JSONResponse:
-        return await refuse(request, HttpError(500, f"{type(error).__name__}: {first_line(error)}"))
+    async def fail(request: Request, error: Exception) -> Response:
+        return HttpError(500, f"{type(error).__name__}: {first_line(error)}").response()
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -54,18 +43,31 @@ def new_app(title: str, invalid_status: int) -> FastAPI:
     return app
 
 
-def listen(port: int) -> socket.socket:
+def check_host(host: str) -> None:
+    if not ipaddress.ip_address(host).is_loopback and len(run_token() or "") < SHORTEST_TOKEN:
+        raise DistaffError(
+            f"other machines can reach {host}, so a server there needs a token. Give every process of the "
+            f"run the same {TOKEN_VARIABLE}, of {SHORTEST_TOKEN} characters or more: `openssl rand -hex 16`"
+        )
+
+
+def listen(port: int, host: str = LOOPBACK) -> socket.socket:
     """Take the port before any slow loading, so that a clash shows at once. 0 takes a free one."""
+    check_host(host)
     # asyncio turns Nagle's algorithm off only if the protocol is named; with it on, replies stall 40 ms.
-    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.bind(("127.0.0.1", port))
+        listener.bind((host, port))
         listener.listen(2048)
     except OSError as error:
         listener.close()
-        problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
-        raise DistaffError(f"port {port} {problem}. Choose another, or stop what holds it") from None
+        if error.errno == errno.EADDRINUSE:
+            raise DistaffError(f"port {port} is in use. Choose another, or stop what holds it") from None
+        raise DistaffError(
+            f"port {port} of {host} cannot be used ({error.strerror}). Choose another"
+        ) from None
     return listener
 
 

@@ -215,6 +215,11 @@ async def driver_for(cls, url=None, **settings):
     return driver
 
 
+async def group_from(driver, ticket, version=None):
+    (group,) = await driver.groups(ticket, version)
+    return group
+
+
 def free_port():
     with listen(0) as listener:
         return listener.getsockname()[1]

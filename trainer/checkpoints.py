@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from envlib.errors import DistaffError, first_line
+from envlib.protocol import Place
 from envlib.rundir import checkpoint_path, list_checkpoints
+from trainer.integrity import STATE, checksums, read_state
 from trainer.learner import Learner
 from trainer.lora import ADAPTER_FILE, adapter_tensors, lora_settings, save_adapter
 from trainer.optimizer import load_moments, moment_files
@@ -22,17 +24,14 @@ ADAPTER_FORMAT = 2
 """It holds a LoRA adapter in place of the model, and its state has the key `lora`."""
 SPLIT_FORMAT = 3
 """Its optimiser has 8 bits, or a file for each rank: see the keys `optimizer_bits` and `optimizer_files`."""
-STATE = "trainer_state.json"
 OPTIMIZER = "optimizer"  # a folder, as model loaders read every .safetensors beside theirs
+RANDOM = f"{OPTIMIZER}/random.safetensors"
+SCHEDULE = {"learning_rate", "warmup_steps", "lr_decay", "lr_floor", "steps"}
 
 
 def read_step(checkpoint: Path, model_name: str, lora: dict[str, Any] | None = None) -> int:
     try:
-        state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
-        if state["format"] > SPLIT_FORMAT:
-            raise DistaffError(
-                f"{checkpoint} has format {state['format']}, which is newer than this Distaff. Upgrade it"
-            )
+        state = read_state(checkpoint)
         if state["model"] != model_name:
             raise DistaffError(
                 f"{checkpoint} was trained from '{state['model']}', but model is now '{model_name}'. "
@@ -49,6 +48,19 @@ def read_step(checkpoint: Path, model_name: str, lora: dict[str, Any] | None = N
         raise _damaged(checkpoint, error) from None
 
 
+def read_places(checkpoint: Path) -> dict[str, Place]:
+    return {name: Place(**place) for name, place in read_state(checkpoint).get("places", {}).items()}
+
+
+def schedule_changes(checkpoint: Path, learner: Learner) -> list[str]:
+    """The rate is a function of the step and these keys, so they are all the state that it has."""
+    now, before = learner.config.model_dump(), read_state(checkpoint).get("schedule", {})
+    keys = sorted(before.keys() & (SCHEDULE - {"steps"} if now["lr_decay"] == "constant" else SCHEDULE))
+    return [
+        f"trainer.{key} was {before[key]} and is now {now[key]}" for key in keys if before[key] != now[key]
+    ]
+
+
 def load_adapter(checkpoint: Path, model: Any) -> None:
     """Into a model that has a fresh adapter of the same settings."""
     try:
@@ -61,7 +73,7 @@ def load_adapter(checkpoint: Path, model: Any) -> None:
 
 def load_optimizer(checkpoint: Path, learner: Learner) -> None:
     """Whatever the number of ranks that saved it."""
-    state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
+    state = read_state(checkpoint)
     if (bits := state.get("optimizer_bits", 32)) != _bits(learner):
         raise DistaffError(
             f"{checkpoint} has an optimiser of {bits} bits, but trainer.optimizer is now "
@@ -70,32 +82,42 @@ def load_optimizer(checkpoint: Path, learner: Learner) -> None:
     try:
         files = moment_files(checkpoint / OPTIMIZER, state.get("optimizer_files", 1))
         load_moments(files, learner.model, learner.optimizer)
+        if (checkpoint / RANDOM).exists():
+            _set_random_state(load_file(checkpoint / RANDOM), learner.ranks.device)
     except (OSError, SafetensorError, AttributeError, KeyError, TypeError) as error:
         raise _damaged(checkpoint, error) from None
 
 
-def save(run_dir: Path, step: int, model_name: str, learner: Learner, tokenizer: Any) -> None:
-    """The folder gets its name only once all of it is on disk. It has the oldest format that can hold it."""
-    final, lora = checkpoint_path(run_dir, step), lora_settings(learner.config)
+def save(
+    run_dir: Path,
+    step: int,
+    model_name: str,
+    learner: Learner,
+    tokenizer: Any,
+    places: dict[str, Place] | None = None,
+) -> None:
+    """The folder gets its name only once all of it is on disk."""
+    final = checkpoint_path(run_dir, step)
     partial = final.with_name(".partial")
+    state = {
+        "step": step,
+        "model": model_name,
+        "weight_version": step,
+        "schedule": learner.config.model_dump(include=SCHEDULE),
+        "places": {name: place.model_dump() for name, place in (places or {}).items()},
+    }
     shutil.rmtree(partial, ignore_errors=True)
-    (partial / OPTIMIZER).mkdir(parents=True)
     try:
-        learner.save_moments(partial / OPTIMIZER)
-        (save_adapter if lora else _save_model)(learner.model, learner.weights("cpu", torch.float32), partial)
-        tokenizer.save_pretrained(partial)
-    except SafetensorError as error:
-        raise DistaffError(f"the checkpoint {final} could not be written: {error}") from None
-    kind: dict[str, Any] = {"format": ADAPTER_FORMAT, "lora": lora} if lora else {"format": FORMAT}
-    if learner.ranks.size > 1 or _bits(learner) == 8:
-        kind |= {
-            "format": SPLIT_FORMAT,
-            "optimizer_bits": _bits(learner),
-            "optimizer_files": learner.ranks.size,
-        }
-    (partial / STATE).write_text(json.dumps(kind | {"step": step, "model": model_name}))
-    for path in [*partial.rglob("*"), partial]:
-        _sync(path)
+        _write(partial, learner, tokenizer, state)
+    except Exception as error:
+        shutil.rmtree(partial, ignore_errors=True)  # the other processes need the room
+        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+            raise
+        earlier = list_checkpoints(run_dir)
+        raise DistaffError(
+            f"the checkpoint {final} could not be written: {first_line(error)}. Free some space, or lower "
+            f"trainer.keep_checkpoints. The run resumes from {earlier[-1] if earlier else 'the start'}"
+        ) from None
     partial.rename(final)
     _sync(final.parent)
 
@@ -106,6 +128,33 @@ def prune(run_dir: Path, keep: int) -> None:
         doomed = old.with_name(".pruned")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(old.rename(doomed))
+
+
+def _write(folder: Path, learner: Learner, tokenizer: Any, state: dict[str, Any]) -> None:
+    """It has the oldest format that can hold it."""
+    lora, device = lora_settings(learner.config), learner.ranks.device
+    (folder / OPTIMIZER).mkdir(parents=True)
+    learner.save_moments(folder / OPTIMIZER)
+    (save_adapter if lora else _save_model)(learner.model, learner.weights("cpu", torch.float32), folder)
+    tokenizer.save_pretrained(folder)
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    save_file({"cpu": torch.get_rng_state()} | on_gpu, folder / RANDOM)
+    kind: dict[str, Any] = {"format": ADAPTER_FORMAT, "lora": lora} if lora else {"format": FORMAT}
+    if learner.ranks.size > 1 or _bits(learner) == 8:
+        kind |= {
+            "format": SPLIT_FORMAT,
+            "optimizer_bits": _bits(learner),
+            "optimizer_files": learner.ranks.size,
+        }
+    (folder / STATE).write_text(json.dumps(kind | state | {"checksums": checksums(folder)}))
+    for path in [*folder.rglob("*"), folder]:
+        _sync(path)
+
+
+def _set_random_state(states: dict[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
 
 
 def _save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

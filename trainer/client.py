@@ -3,18 +3,20 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
+import httpx
 from pydantic import BaseModel
 
 from envlib import protocol
-from envlib.errors import Unreachable
-from envlib.transport import rollout_api
+from envlib.errors import Unreachable, first_line
+from envlib.packing import MEDIA_TYPE, unpack_batch
+from envlib.transport import FAILURES, rollout_api
+from trainer.stopping import waiting
 
 log = logging.getLogger("distaff")
 
 SAY_EVERY = 30
-Reply = TypeVar("Reply", bound=BaseModel)
+COMMIT_SECONDS = 30
 Meanwhile = Callable[[], None] | None
 """What to do between two long polls."""
 
@@ -24,40 +26,57 @@ class RolloutClient:
         self._api = rollout_api(url, patience)
 
     def status(self) -> protocol.Status:
-        return protocol.Status.model_validate_json(self._api.call("/v1/status").content)
+        return protocol.Status.model_validate_json(self._call("/v1/status").content)
 
     def register(self, info: protocol.TrainerInfo) -> None:
-        self._api.call("/v1/trainer", info)
+        self._call("/v1/trainer", info)
 
     def published(self, version: int, evaluate: bool) -> None:
-        self._api.call("/v1/trainer/published", protocol.Published(version=version, evaluate=evaluate))
+        self._call("/v1/trainer/published", protocol.Published(version=version, evaluate=evaluate))
 
     def lease(self, step: int, meanwhile: Meanwhile = None) -> protocol.Batch:
-        return self._wait("/v1/trainer/lease", step, protocol.Batch, meanwhile)
+        return unpack_batch(self._wait("/v1/trainer/lease", step, meanwhile))
 
     def evaluation(self, step: int, meanwhile: Meanwhile = None) -> dict[str, float]:
-        results = self._wait("/v1/trainer/evaluations", step, protocol.Evaluations, meanwhile).results
+        body = self._wait("/v1/trainer/evaluations", step, meanwhile)
+        results = protocol.Evaluations.model_validate_json(body).results
         return {f"eval/{one.env}/{name}": value for one in results for name, value in one.metrics.items()}
 
-    def commit(self, step: int) -> None:
-        self._api.call("/v1/trainer/commit", protocol.Step(step=step))
+    def commit(self, step: int, oldest: int | None = None) -> None:
+        """One try. If it fails, the next commit or the next registration covers this step too."""
+        try:
+            self._api.once("/v1/trainer/commit", protocol.Commit(step=step, oldest=oldest), COMMIT_SECONDS)
+        except FAILURES as error:
+            log.info("the rollout API has not heard of checkpoint %d yet: %s", step, first_line(error))
 
-    def finish(self, reason: str) -> None:
-        self._api.call("/v1/trainer/finish", protocol.Finish(reason=reason))
+    def finish(self, reason: str, step: int = 0) -> None:
+        """A checkpoint covers `step`."""
+        self._call("/v1/trainer/commit", protocol.Commit(step=step))
+        self._call("/v1/trainer/finish", protocol.Finish(reason=reason))
 
-    def _wait(self, path: str, step: int, reply: type[Reply], meanwhile: Meanwhile) -> Reply:
+    def _call(self, path: str, body: BaseModel | None = None) -> httpx.Response:
+        with waiting():
+            return self._api.call(path, body)
+
+    def _wait(self, path: str, step: int, meanwhile: Meanwhile) -> bytes:
         """A slow environment is waited for, aloud. One that has gone silent ends the run."""
-        said_at = -float("inf")
-        while "waiting_for" in (body := self._api.call(path, protocol.Step(step=step)).json()):
-            waiting = protocol.Waiting.model_validate(body)
-            if waiting.silent_seconds > self._api.patience:
+        began, said_at = time.monotonic(), -float("inf")
+        while True:
+            reply = self._call(path, protocol.Step(step=step))
+            if reply.headers["content-type"] == MEDIA_TYPE or "waiting_for" not in reply.json():
+                return reply.content
+            state = protocol.Waiting.model_validate_json(reply.content)
+            if state.silent_seconds > self._api.patience:
                 raise Unreachable(
-                    f"step {step} waits for {waiting.waiting_for}, and has heard nothing for "
-                    f"{waiting.silent_seconds:.0f} s. Start the environment, and then this command again"
+                    f"step {step} waits for {state.waiting_for}, and has heard nothing for "
+                    f"{state.silent_seconds:.0f} s. Start the environment, and then this command again"
                 )
             if time.monotonic() - said_at > SAY_EVERY:
-                log.info("step %d waits for %s", step, waiting.waiting_for)
+                # `distaff run` repeats only warnings, and a long silence deserves one.
+                level = logging.WARNING if state.silent_seconds > SAY_EVERY else logging.INFO
                 said_at = time.monotonic()
+                log.log(
+                    level, "step %d waits for %s (%.0f s so far)", step, state.waiting_for, said_at - began
+                )
             if meanwhile:
                 meanwhile()
-        return reply.model_validate(body)

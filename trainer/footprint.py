@@ -9,7 +9,7 @@ from torch import nn
 
 from envlib.config import TrainerConfig
 from envlib.errors import DistaffError, first_line
-from envlib.pretrained import model_folder
+from envlib.pretrained import model_folder, trusts_remote_code
 from modellib.routing import is_moe
 from trainer.head import HEAD_SLICE
 from trainer.memory import PASS_TOKENS
@@ -33,9 +33,11 @@ class Shape:
         """No weights are fetched or read."""
         folder = model_folder(name, weights=False)
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_remote_code())
             with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+                model = transformers.AutoModelForCausalLM.from_config(
+                    config, trust_remote_code=trusts_remote_code()
+                )
         except Exception as error:  # a damaged file or an unknown architecture can raise nearly anything
             raise DistaffError(f"the config.json of '{name}' did not load: {first_line(error)}") from None
         outer = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}

@@ -1,15 +1,16 @@
 """The training loop: lease a batch, learn from it, publish the weights, evaluate, checkpoint."""
 
 import logging
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
 
 from envlib.config import RunConfig
-from envlib.errors import DistaffError
+from envlib.errors import DistaffError, Unreachable
 from envlib.pretrained import load_tokenizer, model_folder
-from envlib.protocol import TrainerInfo
-from envlib.rundir import checkpoint_path, exclusive, list_checkpoints
+from envlib.protocol import Place, TrainerInfo
+from envlib.rundir import checkpoint_path, checkpoint_step, exclusive, list_checkpoints
 from modellib.heap import release_free_memory
 from modellib.loading import vocab_size
 from trainer import checkpoints
@@ -17,6 +18,7 @@ from trainer.agreement import GapWatch
 from trainer.client import RolloutClient
 from trainer.crew import dismiss, follow, lead
 from trainer.ending import Ending, explain_empty_batch
+from trainer.integrity import last_good
 from trainer.lora import lora_settings
 from trainer.memory import explaining_out_of_memory
 from trainer.metrics import MetricsLog, batch_metrics
@@ -24,6 +26,7 @@ from trainer.publisher import Publisher
 from trainer.ranks import Ranks, joined
 from trainer.samplers import Samplers
 from trainer.seat import Seat
+from trainer.stopping import Stopped, deferring_signals
 
 log = logging.getLogger("distaff")
 
@@ -37,16 +40,27 @@ def train(
     model_folder(config.required_model())  # a wrong name is reported before any wait
     with joined(config.trainer, seat) as ranks, explaining_out_of_memory(config):
         if ranks.rank:
-            follow(config, ranks)
+            with deferring_signals():  # rank 0 needs the others for its last checkpoint
+                follow(config, ranks)
             return
         api, samplers = RolloutClient(config.api_url, config.wait_timeout), Samplers(config, supervised)
         run_dir = run_dir or Path(api.status().run_dir)
         with (
             exclusive(run_dir, "trainer"),
             closing(Training(config, run_dir, api, samplers, ranks)) as training,
+            deferring_signals(),
         ):
-            ending = training.run()
-        api.finish(ending.reason)
+            try:
+                ending = training.run()
+                api.finish(ending.reason, training.step)
+            except Stopped as stop:
+                training.save()
+                dismiss(ranks)
+                log.info("stopped, and saved at step %d. The same command resumes the run", training.step)
+                sys.exit(stop.exit_status)
+            except Unreachable:
+                training.save()  # another process is to blame, and the steps so far are sound
+                raise
         dismiss(ranks)
     if ending.failed:
         raise DistaffError(ending.reason)
@@ -59,12 +73,15 @@ class Training:
     ) -> None:
         self._config, self._run_dir, self._api = config.trainer, run_dir, api
         self._name, lora, device = config.required_model(), lora_settings(config.trainer), ranks.device
-        latest = next(reversed(list_checkpoints(run_dir)), None)
+        latest = last_good(run_dir)
         self.step = checkpoints.read_step(latest, self._name, lora) if latest else 0
+        self._places: dict[str, Place] = checkpoints.read_places(latest) if latest else {}
         if device.type == "cuda" and config.inference.backend == "vllm":
             samplers.wait()  # vLLM measures the GPU's free memory as it starts, and must not see it move
         self._tokenizer = load_tokenizer(self._name)
         self._learner = lead(config, ranks, latest)
+        for change in checkpoints.schedule_changes(latest, self._learner) if latest else []:
+            log.warning("the learning rate's schedule has changed: %s", change)
         self._publisher = Publisher(config, samplers, self._learner, self._tokenizer, run_dir / "weights")
         # Tokens from before a restart came from weights that this process has to compute again.
         status = api.status()
@@ -75,9 +92,10 @@ class Training:
 
     def run(self) -> Ending:
         config, publisher = self._config, self._publisher
-        publisher.publish(self.step)  # at step 0 too: the server may hold another run's weights
-        self._api.published(self.step, evaluate=self.step == 0)
-        if self.step == 0:
+        self._publish()  # at step 0 too: the server may hold another run's weights
+        evaluate = self.step % config.eval_every == 0 and not self._is_evaluated()
+        self._api.published(self.step, evaluate)
+        if evaluate:
             self._evaluate()
         ending = Ending(f"All {config.steps} steps are done.")
         while self.step < config.steps:
@@ -93,7 +111,7 @@ class Training:
                 release_free_memory()
             self._gap.check(self.step + 1, metrics, publisher.exact)
             trained = time.monotonic()
-            self.step += 1
+            self.step, self._places = self.step + 1, batch.places
             evaluate = self.step % config.eval_every == 0 or self.step == config.steps
             self._hand_over(
                 metrics | {"time/wait": leased - began, "time/train": trained - leased}, evaluate, began
@@ -101,22 +119,34 @@ class Training:
             if evaluate:
                 self._evaluate()
             if self.step % config.checkpoint_every == 0:
-                self._checkpoint()
+                self.save()
         self._wrap_up()
         return ending
+
+    def save(self) -> None:
+        """Unless this step has its checkpoint already."""
+        run_dir, step = self._run_dir, self.step
+        if step and not checkpoint_path(run_dir, step).exists():
+            checkpoints.save(run_dir, step, self._name, self._learner, self._tokenizer, self._places)
+            checkpoints.prune(run_dir, self._config.keep_checkpoints)
+            self._api.commit(step, oldest=checkpoint_step(list_checkpoints(run_dir)[0]))
 
     def close(self) -> None:
         self._metrics.close()
 
+    def _publish(self) -> dict[str, float]:
+        self._publisher.may_cut = not self._api.status().atropos_envs
+        return self._publisher.publish(self.step)
+
     def _hand_over(self, metrics: dict[str, float], evaluate: bool, began: float) -> None:
         """If no server takes the weights the run ends, but the step itself is sound, and is kept."""
         try:
-            metrics |= self._publisher.publish(self.step)
-        except DistaffError:
+            metrics |= self._publish()
+            self._api.published(self.step, evaluate)
+        except (DistaffError, Stopped):
             self._record(metrics, began)
-            self._checkpoint()
+            self.save()
             raise
-        self._api.published(self.step, evaluate)
         self._record(metrics, began)
 
     def _record(self, metrics: dict[str, float], began: float) -> None:
@@ -131,21 +161,20 @@ class Training:
         self._metrics.record(self.step, results | {"time/eval": time.monotonic() - began})
         log.info("step %d: %s", self.step, results or "no environment has held-out tasks")
 
-    def _checkpoint(self) -> None:
-        checkpoints.save(self._run_dir, self.step, self._name, self._learner, self._tokenizer)
-        self._api.commit(self.step)
-        checkpoints.prune(self._run_dir, self._config.keep_checkpoints)
+    def _is_evaluated(self) -> bool:
+        return any("time/eval" in line for line in self._metrics.lines if line["step"] == self.step)
 
     def _wrap_up(self) -> None:
         """However the run ends, its last weights are saved and evaluated."""
-        if self.step and not checkpoint_path(self._run_dir, self.step).exists():
-            self._checkpoint()
-        if not any("time/eval" in line for line in self._metrics.lines if line["step"] == self.step):
+        self.save()
+        if not self._is_evaluated():
             self._api.published(self.step, evaluate=True)
             self._evaluate()
 
     def _info(self, config: RunConfig) -> TrainerInfo:
         own = config.trainer
+        # With the first, a request must name the adapter. With the second, sleep cuts replies.
+        needs_labels = {"trainer.lora_rank": own.lora_rank, "inference.colocate": config.inference.colocate}
         return TrainerInfo(
             model=self._name,
             vocab_size=vocab_size(self._learner.model),
@@ -156,4 +185,8 @@ class Training:
             max_staleness=config.max_staleness,
             envs=max(1, len(config.env)),
             route_shape=self._learner.routers.shape if self._learner.routers else None,
+            places=self._places,
+            needs_labels=next((key for key, on in needs_labels.items() if on), None),
+            checkpoint_every=min(own.checkpoint_every, own.steps),
+            wandb_project=config.wandb.project or "distaff",
         )

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import uuid
 from collections import Counter
 from pathlib import Path
@@ -58,6 +59,8 @@ class MetricsLog:
             self.lines.append({"step": step, **finite, "format": METRICS_FORMAT})
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(self.lines[-1]) + "\n")
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave a checkpoint without its steps' lines
         if self._wandb:
             try:
                 self._wandb.log({"step": step, **finite})

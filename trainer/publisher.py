@@ -41,6 +41,8 @@ class Publisher:
         self._label, self._started = Label(0), False
         self.exact = learner.dtype == torch.float32
         """Whether the trainer, and every server so far, computes in fp32."""
+        self.may_cut = True
+        """Whether every client can go on with a reply that a swap has cut."""
         self.transfer: Transfer
         if config.inference.transfer == "nccl":
             self.transfer = NcclTransfer(learner, vllm_join(learner.ranks.device))
@@ -74,7 +76,7 @@ class Publisher:
         ours = self._learner.score(probe, 1, temperature=1.0)
 
         def swap(sampler: Sampler) -> list[float]:
-            sampler.swap(lambda: self.transfer.load(sampler, label))
+            sampler.swap(lambda: self.transfer.load(sampler, label), self.may_cut)
             return sampler.score(probe, label)
 
         with self.transfer.prepared(label, due):

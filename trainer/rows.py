@@ -69,7 +69,7 @@ def _row(group: ScoredDataGroup, row: int, advantage: float) -> Row:
     tokens, trained = group.tokens[row], np.flatnonzero(np.array(group.masks[row]) != NO_LOSS)
     logprobs = group.inference_logprobs[row] if group.inference_logprobs else [np.nan] * len(tokens)
     versions = group.versions[row] if group.versions else [NO_VERSION] * len(tokens)
-    inputs = tokens[: trained[-1]]
+    inputs, overrides = tokens[: trained[-1]], group.overrides[row] if group.overrides else None
     return Row(
         inputs=inputs,
         places=trained - 1,
@@ -77,7 +77,7 @@ def _row(group: ScoredDataGroup, row: int, advantage: float) -> Row:
         sampler_logprobs=np.array(logprobs, dtype=np.float32)[trained],
         versions=np.array(versions)[trained],
         temperature=group.temperature,
-        advantage=advantage,
+        advantage=0.0 if overrides and overrides.get("set_advantage_to_zero") else advantage,
         weight=0.0,
         keys=inputs,
     )

@@ -13,10 +13,12 @@ import httpx
 
 from envlib.config import APIServerConfig, RunConfig
 from envlib.errors import DistaffError, first_line
+from envlib.keys import run_token
 from envlib.labels import FAILED, SWAPPING, UNSET, Label
 from envlib.served import ServedModel, find_model
 from envlib.settings import validate
 from envlib.transport import FAILURES, Refused, inference_server
+from trainer.stopping import waiting
 
 log = logging.getLogger("distaff")
 
@@ -32,7 +34,7 @@ class Sampler:
     """One server. Each call is one try: `Samplers` decides what a failure means."""
 
     def __init__(self, url: str, config: RunConfig, access: APIServerConfig) -> None:
-        key = access.api_key.get_secret_value() if access.api_key else None
+        key = access.api_key.get_secret_value() if access.api_key else run_token()
         self.url, self._partial, self._reply_seconds = url, config.partial_rollouts, access.timeout
         self.service = inference_server(url, config.wait_timeout, config.wait_timeout, key)
         self.holds: Label | None = None
@@ -80,16 +82,20 @@ class Sampler:
             self.info = self.service.once("/server_info?config_format=json").json()
         self.model = find_model(self.service.once("/v1/models").json(), None, self.url)
 
-    def swap(self, load: Callable[[], None]) -> None:
-        """Afterwards it runs again, but has no version for a label, and so gets no work yet."""
-        if self._partial or self.holds is None:
+    def swap(self, load: Callable[[], None], may_cut: bool = True) -> None:
+        """Afterwards it runs again, but has no version for a label, and so gets no work yet.
+
+        An Atropos environment would score a reply that is cut as if it were whole, so with one, none is.
+        """
+        if may_cut and (self._partial or self.holds is None):
             self.post("/pause?mode=abort")
         else:
             self.post("/pause?mode=wait", timeout=self._reply_seconds)
         # Clients wait for a server that is being swapped, but pass over one that has yet to join.
         self.set_label(SWAPPING if self.holds else UNSET)
         load()
-        self.post("/pause?mode=abort")  # requests that slipped in go back empty, rather than run unprobed
+        if may_cut:  # requests that slipped in go back empty, rather than run unprobed
+            self.post("/pause?mode=abort")
         if not self.post("/reset_prefix_cache?reset_running_requests=true").json().get("success", True):
             raise self.service.refusal("it could not clear its prefix cache", 500)
         self.post("/resume")
@@ -170,7 +176,8 @@ class Samplers:
         """Before another try. Says what is waited for, and raises once that has taken too long."""
         first = self.all[0]
         error = first.trouble or first.service.refusal("it has no weights", 503)
-        time.sleep(first.service.wait_aloud(error, began))
+        with waiting():
+            time.sleep(first.service.wait_aloud(error, began))
 
 
 def in_background(action: Callable[[], T]) -> Future[T]:

@@ -112,4 +112,6 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise DistaffError(f"the weights could not be written to {folder}: {error}") from None
+        raise DistaffError(
+            f"the weights could not be written to {folder}: {error}. Free some space"
+        ) from None

@@ -32,7 +32,7 @@ class _Dump:
             raise DistaffError(f"{journal.path}: group {self.written + 1} is damaged. Delete it") from None
 
     def count(self, group: ScoredDataGroup) -> None:
-        self.next_ticket = int(group.key) + 1
+        self.next_ticket = int(group.key.partition(".")[0]) + 1
         self.written, self.flat = self.written + 1, self.flat + (not group.has_signal())
         self.shown += [group] if self.written <= MAX_GROUPS else []
 
@@ -50,28 +50,28 @@ async def process(driver: Driver) -> None:
     write_page(page, driver.name, dump.shown, dump.written, driver.env.tokenizer)
     print(f"{journal.path} has {dump.written} groups; {page} shows them. {dump.flat} have equal rewards.")
     if errors:
-        skipped = dump.next_ticket - dump.written
+        skipped = max(0, dump.next_ticket - dump.written)
         print(f"Skipped {skipped} tasks. Episodes that failed: {count_causes(errors)}.")
 
 
 async def _fill(driver: Driver, journal: Journal, dump: _Dump) -> list[str]:
     config, ticket = driver.env.config, dump.next_ticket
-    jobs: deque[asyncio.Task[ScoredDataGroup]] = deque()
+    jobs: deque[asyncio.Task[list[ScoredDataGroup]]] = deque()
     errors: list[str] = []
-    width = max(1, config.max_episodes // config.group_size)
+    width = max(1, config.max_episodes // max(1, config.group_size))
     try:
         with bar(driver.name, "groups", max(config.total_steps, dump.written), dump.written) as progress:
             while dump.written < config.total_steps:
                 while len(jobs) < min(width, config.total_steps - dump.written):
-                    jobs.append(asyncio.create_task(driver.group(ticket)))
+                    jobs.append(asyncio.create_task(driver.groups(ticket)))
                     ticket += 1
-                group = await jobs.popleft()
-                errors += group.errors
-                if group.tokens:
-                    journal.add(group.model_dump(mode="json"))
-                    dump.count(group)
-                    progress.update()
-                elif int(group.key) + 1 - dump.next_ticket >= MAX_EMPTY_IN_A_ROW:
+                for group in await jobs.popleft():
+                    errors += group.errors
+                    if group.tokens:
+                        journal.add(group.model_dump(mode="json"))
+                        dump.count(group)
+                        progress.update()
+                if int(group.key) + 1 - dump.next_ticket >= MAX_EMPTY_IN_A_ROW:
                     last = errors[-1] if errors else "an empty group"
                     raise DistaffError(
                         f"{MAX_EMPTY_IN_A_ROW} tasks in a row gave no episode. The last: {last}"

@@ -7,6 +7,8 @@ from typing import Any
 from envlib.bars import bar
 from envlib.commands import Command
 from envlib.driver import Driver
+from envlib.group import ScoredDataGroup
+from envlib.packing import PackedGroup
 from envlib.protocol import EnvInfo, Evaluation, Work, WorkRequest
 from envlib.transport import Refused, Service, rollout_api
 
@@ -17,7 +19,12 @@ async def serve(driver: Driver) -> None:
     config = driver.env.config
     api = rollout_api(config.rollout_server_url, driver.patience)
     await driver.start()
-    info = EnvInfo(name=driver.name, weight=config.weight, drop_no_signal=config.ensure_scores_are_not_same)
+    info = EnvInfo(
+        name=driver.name,
+        weight=config.weight,
+        drop_no_signal=config.ensure_scores_are_not_same,
+        group_size=max(1, config.group_size),
+    )
     await api.acall("/v1/envs", info)
     log.info("%s has registered at %s, and waits for work from the trainer", driver.name, api.url)
     try:
@@ -38,33 +45,44 @@ class _Finished(Exception):
 async def _work(driver: Driver, api: Service, jobs: asyncio.TaskGroup, progress: Any) -> str:
     sampling: dict[int, asyncio.Task[None]] = {}
     evaluating: dict[int, asyncio.Task[None]] = {}
+    run_dir, epoch = (await api.acall("/v1/status")).json()["run_dir"], None
     while True:
         sampling = {ticket: job for ticket, job in sampling.items() if not job.done()}
         evaluating = {step: job for step, job in evaluating.items() if not job.done()}
         request = WorkRequest(
-            env=driver.name, tickets=list(sampling), evaluating=max(evaluating, default=None)
+            env=driver.name, tickets=list(sampling), evaluating=max(evaluating, default=None), epoch=epoch
         )
         work = Work.model_validate_json((await api.acall("/v1/work", request)).content)
+        driver.env._follow(driver.name, run_dir, work.version, work.final_step)
         if work.finished is not None:
             return work.finished
+        if work.epoch != epoch and (begun := [*sampling.values(), *evaluating.values()]):
+            log.info("a trainer has started, so %d pieces of work will begin again", len(begun))
+            for job in begun:
+                job.cancel()
+            await asyncio.wait(begun)
+        epoch, version = work.epoch, work.version if work.labelled else None
         for ticket in work.tickets:
-            sampling[ticket] = jobs.create_task(_sample(driver, api, ticket, work.version))
+            sampling[ticket] = jobs.create_task(_sample(driver, api, ticket, version))
             sampling[ticket].add_done_callback(lambda job: progress.update(not job.cancelled()))
         if work.evaluate:
             evaluating[work.version] = jobs.create_task(_evaluate(driver, api, work.version))
 
 
-async def _sample(driver: Driver, api: Service, ticket: int, version: int) -> None:
-    group = await driver.group(ticket, version)
-    try:
-        await api.acall("/v1/groups", group)
-    except Refused as refusal:
-        if refusal.status != 422:
-            raise
-        log.warning("task %d was dropped: %s", ticket, refusal)  # the API has counted it
-    else:
-        rewards = " ".join(f"{reward:.2f}" for reward in group.rewards().values())
-        log.info("task %d: rewards [%s], %d errors", ticket, rewards, len(group.errors))
+async def _sample(driver: Driver, api: Service, ticket: int, version: int | None) -> None:
+    for group in await driver.groups(ticket, version):
+        try:
+            await api.acall("/v1/groups", PackedGroup.of(group))
+        except Refused as refusal:
+            if refusal.status not in (413, 422):
+                raise
+            log.warning("task %d was dropped: %s", ticket, refusal)
+            # The API has counted it, unless it could not read it. Then this settles the ticket.
+            instead = ScoredDataGroup(env=group.env, key=group.key, errors=[f"InvalidGroup: {refusal}"])
+            await api.acall("/v1/groups", instead)
+        else:
+            rewards = " ".join(f"{reward:.2f}" for reward in group.rewards().values())
+            log.info("task %s: rewards [%s], %d errors", group.key, rewards, len(group.errors))
 
 
 async def _evaluate(driver: Driver, api: Service, step: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from envlib.errors import first_line
-from server.hosting import HttpError
+from server.errors import HttpError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from fastapi import FastAPI
 
-from envlib.config import ServerConfig, loopback_url
+from envlib.config import ServerConfig, url_of
 from envlib.errors import DistaffError
 from envlib.pretrained import load_tokenizer
 from modellib.loading import load_model, pick_device, pick_dtype, vocab_size
@@ -31,9 +31,9 @@ def serve_inference(name: str, config: ServerConfig, routes: bool, listener: soc
     # sleep between operations rather than spin, which slows decoding. So a passing thread does the loading.
     with ThreadPoolExecutor(1) as loader:
         completions = loader.submit(load, name, config, routes).result()
-    log.info("%s is served at %s/v1", name, loopback_url(listener.getsockname()[1]))
+    log.info("%s is served at %s/v1", name, url_of(*listener.getsockname()[:2]))
     try:
-        run_app(build_app(completions), listener)
+        run_app(build_app(completions, config), listener)
     finally:
         completions.engine.close()
 
@@ -64,11 +64,13 @@ def load(name: str, config: ServerConfig, routes: bool = False) -> Completions:
     )
 
 
-def build_app(completions: Completions) -> FastAPI:
-    app = new_app("Distaff inference server", invalid_status=400)
+def build_app(completions: Completions, config: ServerConfig | None = None) -> FastAPI:
+    limit = (config or ServerConfig()).max_body_mib
+    app = new_app("Distaff inference server", 400, limit, "inference.max_body_mib")
     app.get("/v1/models")(completions.models)
     app.post("/v1/completions")(completions.text)
     app.post("/v1/chat/completions")(completions.chat)
+    app.post("/generate")(completions.generate)
     app.include_router(control_routes(completions))
     return app
 

@@ -12,12 +12,20 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from envlib.errors import DistaffError, first_line
+from envlib.partial import CUT
 from envlib.pretrained import encode, render_chat
-from server.hosting import HttpError
+from server.errors import HttpError
 from server.inference.adapters import Adapter
 from server.inference.engine import Engine
 from server.inference.replies import Replies
-from server.inference.requests import MAX_CHOICES, ChatRequest, CompletionRequest, SamplingRequest
+from server.inference.requests import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    GenerateRequest,
+    SamplingRequest,
+    TokenPrompt,
+)
 from server.inference.sequence import Piece, Sequence
 
 
@@ -58,6 +66,28 @@ class Completions:
         except (DistaffError, jinja2.TemplateError, TypeError, ValueError) as error:
             raise HttpError(400, f"the chat could not be rendered: {first_line(error)}", "messages") from None
         return await self._answer(body, [prompt], body.max_completion_tokens or body.max_tokens, http)
+
+    async def generate(self, body: GenerateRequest, http: Request) -> Response:
+        """The route of Atropos's own wrapper around vLLM, which its `managed_server` calls."""
+        prompt = body.prompt.prompt_token_ids if isinstance(body.prompt, TokenPrompt) else body.prompt
+        ids = self.encode(prompt, special=True) if isinstance(prompt, str) else prompt
+        self._check(body, [ids], 1)
+        budget = min(body.max_tokens or self.context, self.context - len(ids))  # as that one does
+        pieces = [piece async for piece in self._generate(body, self._adapter(body), [ids], budget, http)]
+        pieces.sort(key=lambda piece: piece.index)
+        if any(piece.finish_reason == CUT for piece in pieces):
+            raise HttpError(
+                503, "a pause cut the reply"
+            )  # its client would score the stump, but retries this
+        return JSONResponse(
+            {
+                "text": [piece.text for piece in pieces],
+                "finish_reasons": [piece.finish_reason for piece in pieces],
+                "logprobs": [[[{token.id: token.logprob}] for token in piece.tokens] for piece in pieces],
+                "prompt_token_ids": ids,
+                "token_ids": [[token.id for token in piece.tokens] for piece in pieces],
+            }
+        )
 
     def encode(self, text: str, special: bool) -> list[int]:
         try:
@@ -156,6 +186,7 @@ class Completions:
                         body.stream * (body.stream_interval or 1),
                     )
                 )
+                sequences[-1].skip_draws(min(body.seed_offset, len(prompt)))
         self.engine.submit(sequences)
         unfinished = len(sequences)
         try:

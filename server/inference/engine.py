@@ -17,7 +17,7 @@ from modellib.attention import enable_layouts, keep_to_budget
 from modellib.heap import release_free_memory
 from modellib.reach import EVERYTHING, Reach
 from modellib.routing import Routers
-from server.hosting import HttpError
+from server.errors import HttpError
 from server.inference.adapters import Adapter, Adapters
 from server.inference.cache import KVCache
 from server.inference.forward import cached_logits, plain_logits

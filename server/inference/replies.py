@@ -113,6 +113,8 @@ class Replies:
         }
 
     def _text(self, token: int) -> str:
+        if self._request.return_tokens_as_token_ids:
+            return f"token_id:{token}"
         return self._tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
 
 

@@ -1,4 +1,4 @@
-"""The bodies of the two sampling routes."""
+"""The bodies of the sampling routes."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -37,6 +37,7 @@ class SamplingRequest(BaseModel):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
     seed: int | None = None
+    seed_offset: int = Field(0, ge=0)
     stop: StopString | list[StopString] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
@@ -44,6 +45,7 @@ class SamplingRequest(BaseModel):
     stream_interval: int | None = Field(None, ge=1)
     stream_options: dict[str, Any] = {}
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     return_weight_versions: bool = False
     routed_experts_prompt_start: int = Field(0, ge=0)
 
@@ -99,6 +101,19 @@ class CompletionRequest(SamplingRequest):
 
     def alternatives(self) -> int | None:
         return self.logprobs
+
+
+class TokenPrompt(BaseModel):
+    prompt_token_ids: list[int]
+
+
+class GenerateRequest(SamplingRequest):
+    prompt: TokenPrompt | str
+    max_tokens: int | None = Field(16, ge=1)
+    stream: Literal[False] = False
+
+    def alternatives(self) -> int | None:
+        return 0
 
 
 class TextPart(BaseModel):

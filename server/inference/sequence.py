@@ -74,6 +74,11 @@ class Sequence:
         self._text, self._sent_tokens, self._sent_text = "", 0, 0
         self._decoder = DecodeStream(skip_special_tokens=True) if stream or sampling.stop else None
 
+    def skip_draws(self, count: int) -> None:
+        """A reply that goes on after a cut draws what it would have drawn without one."""
+        for _ in range(count):
+            self.random.random()
+
     def append(self, token: Token) -> None:
         self.ids.append(token.id)
         self._reply.append(token)

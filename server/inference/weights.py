@@ -12,7 +12,7 @@ from torch import Tensor
 
 from envlib.errors import first_line
 from modellib.onednn import can_pack, pack
-from server.hosting import HttpError
+from server.errors import HttpError
 
 Stored = dict[str, tuple[list[int], Callable[[], Tensor]]]
 """By name: a tensor's shape, and how to read it."""

@@ -17,6 +17,7 @@ from tests.support import (
     PRETRAINED_BASE,
     driver_for,
     embedded,
+    group_from,
     plain_logprobs,
     real_data,
     save_tiny,
@@ -113,7 +114,7 @@ async def test_only_the_reasoning_is_trained_as_it_was_sampled(
     tokenizer.save_pretrained(tmp_path / "policy")
     thought = "<think>" * (not template_opens and not coach) + "someone saw ITS hands!</think>"
     with scripted(str(tmp_path / "policy"), lambda prompt: thought + "Its own joke.") as (url, requests):
-        group = await (await driver_for(Punchline, url, **settings, coach=coach)).group(0)
+        group = await group_from(await driver_for(Punchline, url, **settings, coach=coach), 0)
     prompt, sampled = requests[0]["prompt"], tokenizer.encode(thought)
     assert (group.tokens[0], group.masks[0]) == (prompt + sampled, [-100] * len(prompt) + sampled)
     assert tokenizer.decode(group.tokens[0]).rpartition("assistant")[2].count("<think>") == 1
@@ -163,7 +164,7 @@ async def test_the_server_in_training_cannot_be_the_reward_model(settings, tmp_p
     with embedded(save_tiny(tmp_path / "model")) as url:
         driver = await driver_for(Punchline, url, **settings | {"reward_model": None, "reward_base_url": url})
         with pytest.raises(Unreachable, match="must be frozen"):
-            await driver.group(0, version=0)
+            await group_from(driver, 0, version=0)
 
 
 @pytest.mark.parametrize(

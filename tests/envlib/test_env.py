@@ -18,7 +18,7 @@ from envlib import (
 from envlib.driver import Driver
 from envlib.errors import Unreachable
 from envlib.tickets import task_index
-from tests.support import free_port, plain_logprobs, serving, tiny_model, tiny_tokenizer
+from tests.support import free_port, group_from, plain_logprobs, serving, tiny_model, tiny_tokenizer
 
 
 async def driver_of(url, rollout=None, base=BaseEnv, **settings):
@@ -49,7 +49,7 @@ async def test_the_trained_tokens_are_exactly_those_that_were_sampled(inference_
         calls.append((first, second, await policy.chat("afresh")))
         return Episode(reward=0.5, metrics={"calls": 3})
 
-    group = await (await driver_of(inference_url, rollout)).group(0)
+    group = await group_from(await driver_of(inference_url, rollout), 0)
     assert (group.episodes, group.scores, group.metrics) == ([0, 0, 1, 1, 2, 2], [0.5] * 6, {"calls": 3})
     for first, second, third in calls:
         row = group.tokens.index(second.prompt_ids + second.token_ids)
@@ -69,7 +69,9 @@ async def test_the_trained_tokens_are_exactly_those_that_were_sampled(inference_
 
 async def test_a_ticket_fixes_its_group_and_the_members_differ(inference_url):
     driver = await driver_of(inference_url, one_call)
-    first, _, again = await asyncio.gather(driver.group(4), driver.group(5), driver.group(4))
+    first, _, again = await asyncio.gather(
+        group_from(driver, 4), group_from(driver, 5), group_from(driver, 4)
+    )
     assert first.tokens == again.tokens
     assert len({tuple(row) for row in first.tokens}) == 3
 
@@ -114,7 +116,7 @@ async def test_a_failure_is_a_counted_error_and_never_a_reward(inference_url, fa
     async def rollout(task, policy):
         return await (fault(policy) if next(turns) else one_call(task, policy))
 
-    group = await (await driver_of(inference_url, rollout, worker_timeout=3)).group(0)
+    group = await group_from(await driver_of(inference_url, rollout, worker_timeout=3), 0)
     assert len(group.scores) == 2
     assert [text[: len(error)] for text in group.errors] == [error]
 
@@ -129,7 +131,7 @@ async def test_a_reply_gets_what_is_left_of_the_context(inference_url):
     async def rollout(task, policy):
         return Episode(reward=len((await policy.complete([5] * 1022, max_tokens=50)).token_ids))
 
-    assert (await (await driver_of(inference_url, rollout)).group(0)).scores == [2, 2, 2]
+    assert (await group_from(await driver_of(inference_url, rollout), 0)).scores == [2, 2, 2]
 
 
 async def test_evaluation_is_greedy_on_held_out_tasks_and_leaves_errors_out(inference_url):
@@ -174,7 +176,7 @@ class InAtroposStyle(BaseEnv):
 
 async def test_the_atropos_hooks(inference_url):
     driver = await driver_of(inference_url, base=InAtroposStyle)
-    group, from_backlog = await driver.group(0), await driver.group(1)
+    group, from_backlog = await group_from(driver, 0), await group_from(driver, 1)
     assert (group.scores, group.temperature, group.metrics) == ([0, 1], 1.2, {"own": 2})
     assert (
         tiny_tokenizer().decode(group.tokens[0][: group.masks[0].count(-100)]).endswith("<start>assistant\n")
@@ -188,7 +190,7 @@ async def test_collect_trajectory_makes_one_row_at_a_time(inference_url):
         async def collect_trajectory(self, item):
             return {"tokens": [5, 6], "masks": [-100, 6], "scores": 1}, []
 
-    assert (await (await driver_of(inference_url, base=RowByRow)).group(0)).tokens == [[5, 6]] * 3
+    assert (await group_from(await driver_of(inference_url, base=RowByRow), 0)).tokens == [[5, 6]] * 3
 
 
 def test_tokenize_for_trainer_does_not_train_an_ending_that_the_model_never_wrote():
@@ -227,7 +229,7 @@ def scripted(tiny_folder, replies):
 async def test_a_busy_server_is_asked_again_with_every_sampling_field(tiny_folder):
     server, requests = scripted(tiny_folder, [503, {}])
     with server as url:
-        group = await (await driver_of(url, one_call)).group(0, version=4)
+        group = await group_from(await driver_of(url, one_call), 0, version=4)
     assert (len(requests), group.errors, group.versions[0][-2:]) == (4, [], [4, 4])
     assert {"temperature": 0.7, "top_p": 1, "top_k": 0, "repetition_penalty": 1}.items() <= requests[
         0
@@ -236,7 +238,7 @@ async def test_a_busy_server_is_asked_again_with_every_sampling_field(tiny_folde
 
 async def test_a_short_list_of_logprobs_is_refused_and_not_padded(tiny_folder):
     with scripted(tiny_folder, [{"logprobs": {"token_logprobs": [-1]}}])[0] as url:
-        group = await (await driver_of(url, one_call)).group(0)
+        group = await group_from(await driver_of(url, one_call), 0)
     assert group.tokens == []
     assert "2 tokens came with 1 log-probabilities" in group.errors[0]
 
@@ -246,8 +248,8 @@ async def test_a_server_that_cannot_be_trained_from_ends_the_command(tiny_folder
         scripted(tiny_folder, [{"token_ids": None}])[0] as url,
         pytest.raises(Unreachable, match="no token ids"),
     ):
-        await (await driver_of(url, one_call)).group(0, version=0)
+        await group_from(await driver_of(url, one_call), 0, version=0)
     with pytest.raises(Unreachable, match=r"labelled 'default', so it does not hold the trainer's weights"):
-        await (await driver_of(inference_url, one_call)).group(0, version=3)
+        await group_from(await driver_of(inference_url, one_call), 0, version=3)
     with pytest.raises(DistaffError, match="distaff infer"):
         await driver_of(f"http://127.0.0.1:{free_port()}", one_call)

@@ -13,7 +13,7 @@ from envlib import APIServerConfig, BaseEnv, BaseEnvConfig, DistaffError, Episod
 from envlib.driver import Driver
 from envlib.errors import Unreachable
 from tests.servers import proxy
-from tests.support import TOY, json_lines, serving, stdout_of, tiny_tokenizer
+from tests.support import TOY, group_from, json_lines, serving, stdout_of, tiny_tokenizer
 
 MODEL, KEY = "no/such/model", "sk-secret"
 
@@ -84,7 +84,7 @@ def test_process_and_evaluate_work(tmp_path, tiny_folder):
 async def test_a_prefill_and_a_stop_string_mean_what_they_do_with_token_ids(tiny_folder):
     with hosted() as (url, log):
         driver = await driver_of(url, tiny_folder)
-        assert (await driver.group(0)).errors == []
+        assert (await group_from(driver, 0)).errors == []
     assert (driver.env.reply.text, tiny_tokenizer().decode(driver.env.reply.token_ids)) == (
         " fox",
         " fox</a>",
@@ -116,8 +116,8 @@ async def test_a_retry_after_of_a_day_ends_the_command_at_once():
 async def test_training_needs_the_users_consent(tiny_folder):
     with hosted() as (url, _):
         with pytest.raises(Unreachable, match=r"openai\.retokenize"):
-            await (await driver_of(url, tiny_folder)).group(0, version=2)
-        group = await (await driver_of(url, tiny_folder, retokenize=True)).group(0, version=2)
+            await group_from(await driver_of(url, tiny_folder), 0, version=2)
+        group = await group_from(await driver_of(url, tiny_folder, retokenize=True), 0, version=2)
     assert (len(group.tokens), group.inference_logprobs, group.oldest_version()) == (2, None, 2)
 
 
@@ -127,7 +127,7 @@ async def test_a_server_that_takes_ids_and_returns_none_is_asked_for_text(infere
 
     with proxy(inference_url, no_ids) as url:
         driver = await driver_of(url)
-        assert ((await driver.group(0)).errors, driver.env.server.text_only) == ([], True)
+        assert ((await group_from(driver, 0)).errors, driver.env.server.text_only) == ([], True)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ async def test_a_server_that_takes_ids_and_returns_none_is_asked_for_text(infere
 )
 async def test_a_reply_that_is_no_answer_is_an_error(tiny_folder, settings, server, message):
     with hosted(**settings) as (url, _):
-        group = await (await driver_of(url, tiny_folder, **server)).group(0)
+        group = await group_from(await driver_of(url, tiny_folder, **server), 0)
     assert (group.scores, [message in text for text in group.errors]) == ([], [True, True])
 
 

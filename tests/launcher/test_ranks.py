@@ -13,7 +13,7 @@ from tests.support import DISTAFF, TOY, finished, free_port, json_lines, started
 LONG_REPLIES = ["env.max_tokens=40", "inference.kv_window=6", "trainer.micro_batch_tokens=32"]
 
 
-def test_two_ranks_train_under_a_kv_budget_a_dead_one_is_named_and_one_rank_resumes(config):
+def test_two_ranks_train_under_a_kv_budget_a_dead_one_is_restarted_and_one_rank_resumes(config):
     metrics, settings = config.parent / "run/metrics.jsonl", [*LONG_REPLIES, "trainer.checkpoint_every=2"]
     with started(
         *command(config, *settings, "trainer.ranks=2", "trainer.steps=500"), cwd=config.parent
@@ -26,7 +26,10 @@ def test_two_ranks_train_under_a_kv_budget_a_dead_one_is_named_and_one_rank_resu
         ]
         assert {port.laddr.ip for port in listening} == {"127.0.0.1"}
         children["train 1"].kill()
+        wait_until(lambda: (config.parent / "run/logs/train.log").read_text().count("from step") == 2)
+        launcher.terminate()
         output = launcher.communicate(timeout=60)[0]
+    assert "stopped, and saved at step" in (config.parent / "run/logs/train.log").read_text()
     assert "rank 1 of the trainer was killed by SIGKILL" in output
     assert not alive(children)
     assert "inference.kv_window was 6" in run(config, *settings, "inference.kv_window=7")[1]

@@ -8,10 +8,9 @@ from statistics import fmean
 
 import psutil
 import pytest
-import torch
 import yaml
-from safetensors.torch import load_file
 
+from envlib.rundir import list_checkpoints
 from server.hosting import listen
 from tests.support import DISTAFF, TOY, finished, free_port, json_lines, started, wait_until
 
@@ -100,46 +99,61 @@ def test_a_run_with_nothing_to_learn_from_says_so_and_ends(config, fault, messag
     assert "Traceback" not in output
 
 
-def test_ctrl_c_stops_only_its_children_and_the_same_command_resumes(config):
-    settings = ["trainer.steps=16", "trainer.checkpoint_every=3", "trainer.learning_rate=0.001"]
+def test_a_stop_signal_saves_and_ends_only_its_children_and_the_same_command_resumes(config, monkeypatch):
+    monkeypatch.setenv("DISTAFF_TOKEN", token := "a-token-for-every-process")
+    settings, folder = (
+        ["trainer.checkpoint_every=9999", "trainer.learning_rate=0.0001"],
+        config.parent / "run",
+    )
     with started(sys.executable, "-c", "import time; time.sleep(500)") as bystander:
-        with running(config, *settings, step=4) as (launcher, children):
+        with running(config, *settings, "trainer.steps=9999", step=2) as (launcher, children):
             launcher.send_signal(signal.SIGINT)
             assert launcher.wait(60) == 130
             assert "Traceback" not in launcher.stdout.read()
         assert (len(children), alive(children), bystander.poll()) == (4, [], None)
-    assert len(json_lines(config.parent / "run" / "metrics.jsonl")) < 17
+    first = json_lines(folder / "metrics.jsonl")[-1]["step"]
+    assert [path.name for path in list_checkpoints(folder)] == [f"step_{first:06d}"]
 
     status, output, _ = run(config, *settings, "env.temperature=1")
     assert (status, "env.temperature was 0.7 and is now 1.0" in output) == (1, True)
 
-    (status, output, resumed), (_, _, unbroken) = (
-        run(config, *settings),
-        run(config, *settings, run_dir="whole"),
-    )
-    assert status == 0, output
-    assert [(a["step"], a.get("train/reward")) for a in resumed] == [
-        (b["step"], b.get("train/reward")) for b in unbroken
-    ]
-    last = "checkpoints/step_000016/model.safetensors"
-    torch.testing.assert_close(
-        *(load_file(config.parent / name / last) for name in ("run", "whole")), atol=1e-4, rtol=0
-    )
-    states = (
-        sqlite3.connect(config.parent / "run" / "rollouts.db").execute("SELECT state FROM tasks").fetchall()
-    )
-    assert states.count(("trained",)) == 32 == len(states) - states.count(("dropped",))
+    # The store is lost, so the checkpoint alone says where the environment was.
+    used = tickets_up_to(first, folder)
+    for path in folder.glob("rollouts.db*"):
+        path.unlink()
+    with running(config, *settings, "trainer.steps=9999", step=first + 2) as (launcher, children):
+        for process in [*children.values(), launcher]:  # as when a machine is taken away
+            process.terminate()
+        assert launcher.wait(60) == 130
+    steps = [line["step"] for line in json_lines(folder / "metrics.jsonl")]
+    assert steps == list(range(len(steps)))
+    assert list_checkpoints(folder)[-1].name == f"step_{steps[-1]:06d}"
+    used += tickets_up_to(steps[-1], folder)
+    assert used == list(range(len(used)))
+    assert not [path for path in folder.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
 
 
-def test_a_dead_child_ends_the_run_with_its_last_lines(config):
-    with running(config, "trainer.steps=9999", "trainer.learning_rate=0") as (launcher, children):
+def tickets_up_to(step, folder):
+    with contextlib.closing(sqlite3.connect(folder / "rollouts.db")) as store:
+        return sorted(int(key) for (key,) in store.execute("SELECT key FROM tasks WHERE step <= ?", [step]))
+
+
+def test_a_dead_child_is_restarted_so_often_and_then_ends_the_run_with_its_last_lines(config):
+    settings = ["trainer.steps=9999", "trainer.learning_rate=0", "max_restarts=1"]
+    with running(config, *settings) as (launcher, children):
         status, output, _ = run(config)
         assert (status, "another run is using" in output) == (1, True)
         children["infer"].kill()
+        wait_until(lambda: (config.parent / "run/logs/infer.log").read_text().count("is served at") == 2)
+        children |= {
+            "second": child for child in psutil.Process(launcher.pid).children() if "infer" in child.cmdline()
+        }
+        children["second"].kill()
         output = launcher.communicate(timeout=60)[0]
     assert (launcher.returncode, alive(children)) == (1, [])
     assert "error: the inference server was killed by SIGKILL" in output
     assert "is served at" in output
+    assert "It is started again (1 of 1 times)" in output
 
 
 def test_the_children_end_with_a_killed_launcher(config):

@@ -10,7 +10,7 @@ from envlib.config import TrainerConfig
 from envlib.pretrained import encode, load_tokenizer, model_folder, render_chat
 from modellib.loading import load_model
 from modellib.reach import EVERYTHING, Reach
-from server.hosting import HttpError
+from server.errors import HttpError
 from server.inference.engine import Engine
 from server.inference.sampling import sample
 from server.inference.sequence import Sampling, Sequence, Token

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envlib import DistaffError, ScoredDataGroup
+from envlib import DistaffError
+from envlib.packing import PackedGroup
 from envlib.protocol import EnvInfo, TrainerInfo
-from server.hosting import HttpError
+from server.errors import HttpError
 from server.ledger import Ledger
 from tests.support import group_of
 
@@ -15,6 +16,10 @@ from tests.support import group_of
 def trainer(**changes):
     usual = {"step": 0, "steps": 50, "groups_per_step": 2, "max_tasks_per_step": 5, "max_staleness": 0}
     return TrainerInfo(**{"model": "m", "vocab_size": 100} | usual | changes)
+
+
+def packed(*args, **options):
+    return PackedGroup.of(group_of(*args, **options))
 
 
 def opened(path=":memory:", **changes):
@@ -28,12 +33,12 @@ def opened(path=":memory:", **changes):
 
 def answer(ledger, rewards=(0, 1)):
     for ticket in ledger.tickets("toy"):
-        ledger.add(group_of(rewards, ticket, version=ledger.run["version"]))
+        ledger.add(packed(rewards, ticket, version=ledger.run["version"]))
     ledger.admit()
 
 
 def keys(batch):
-    return [int(ScoredDataGroup.model_validate_json(body).key) for body in batch[1]]
+    return [int(PackedGroup.read(body).head.key) for body in batch[1]]
 
 
 @pytest.mark.parametrize(("staleness", "steps", "tickets"), [(0, 50, 2), (2, 50, 6), (2, 2, 4)])
@@ -48,8 +53,8 @@ def test_no_ticket_is_issued_for_work_that_could_not_be_used(staleness, steps, t
 
 def test_a_group_without_variance_is_counted_and_replaced():
     ledger = opened()
-    ledger.add(group_of([1, 1], 0))
-    ledger.add(group_of([1, 0], 1))
+    ledger.add(packed([1, 1], 0))
+    ledger.add(packed([1, 0], 1))
     assert ledger.lease(1) is None
     answer(ledger)
     batch = ledger.lease(1)
@@ -60,7 +65,7 @@ def test_a_group_without_variance_is_counted_and_replaced():
 @pytest.mark.parametrize("useful", [0, 1])
 def test_a_step_does_not_sample_for_ever(useful):
     ledger = opened()
-    ledger.add(group_of([0, useful], 0))
+    ledger.add(packed([0, useful], 0))
     while (batch := ledger.lease(1)) is None:
         answer(ledger, [0, 0])
     assert (len(batch[0]), len(batch[1])) == (5, useful)
@@ -68,7 +73,7 @@ def test_a_step_does_not_sample_for_ever(useful):
 
 def test_a_group_from_old_weights_is_dropped_as_stale():
     ledger = opened(step=3)
-    ledger.add(group_of([0, 1], 0, version=2))
+    ledger.add(packed([0, 1], 0, version=2))
     while (batch := ledger.lease(4)) is None:
         answer(ledger)
     assert keys(batch) == [1, 2]
@@ -79,7 +84,7 @@ def test_young_groups_do_not_take_the_places_that_old_ones_need():
     ledger = opened(max_staleness=2)
     for step, tickets in [(1, [0, 1]), (2, [6, 7])]:
         for ticket in tickets:
-            ledger.add(group_of([0, 1], ticket, version=step - 1))
+            ledger.add(packed([0, 1], ticket, version=step - 1))
         batch = ledger.lease(step)
         ledger.publish(1, evaluate=False)
         ledger.admit()
@@ -90,7 +95,7 @@ def test_young_groups_do_not_take_the_places_that_old_ones_need():
 
 def test_posting_twice_stores_once():
     ledger = opened()
-    assert [ledger.add(group_of([0, 1], 0)) for _ in range(2)] == [True, False]
+    assert [ledger.add(packed([0, 1], 0)) for _ in range(2)] == [True, False]
     assert ledger.counts()[0]["queued"] == 1
 
 
@@ -120,8 +125,8 @@ def test_environments_mix_by_weight():
 
 
 def test_a_newer_store_is_refused(tmp_path):
-    sqlite3.connect(tmp_path / "db").execute("PRAGMA user_version = 2")
-    with pytest.raises(DistaffError, match="has format 2"):
+    sqlite3.connect(tmp_path / "db").execute("PRAGMA user_version = 3")
+    with pytest.raises(DistaffError, match="has format 3"):
         Ledger(tmp_path / "db")
 
 
@@ -134,11 +139,11 @@ def test_in_any_order_of_arrival_each_task_is_accounted_for_once(rng, staleness,
         began = dict.fromkeys(ledger.tickets("toy"), step) | began
         if (tickets := ledger.tickets("toy")) and rng.random() < 0.7:
             ticket = rng.choice(tickets)
-            ledger.add(group_of([0, ticket not in flat], ticket, version=began[ticket]))
+            ledger.add(packed([0, ticket not in flat], ticket, version=began[ticket]))
         elif (batch := ledger.lease(step + 1)) is None:
             began = dict.fromkeys(ledger.tickets("toy"), step) | began
             ticket = ledger.tickets("toy")[0]  # a trainer that waits always waits for something
-            ledger.add(group_of([0, ticket not in flat], ticket, version=began[ticket]))
+            ledger.add(packed([0, ticket not in flat], ticket, version=began[ticket]))
         elif not batch[1]:
             break
         else:

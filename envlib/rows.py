@@ -1,4 +1,4 @@
-"""Names that exist only so that environments in Atropos's style run here."""
+"""Rows that an author builds by hand, in the hooks beneath `rollout`."""
 
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict

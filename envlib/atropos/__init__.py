@@ -1,0 +1,33 @@
+"""For environments written for Atropos: import from here whatever came from `atroposlib`.
+
+New environments need none of it. `docs/atropos.md` says what differs.
+"""
+
+import logging
+from typing import Any
+
+from envlib.atropos.config import APIServerConfig, BaseEnvConfig, EvalHandlingEnum
+from envlib.atropos.env import BaseEnv, ScoredDataGroup
+from envlib.rows import Item, ScoredDataItem, tokenize_for_trainer
+
+ServerBaseline = APIServerConfig
+Message = dict[str, Any]
+GameHistory = list[dict[str, Any]]
+number = int | float
+logger = logging.getLogger("distaff")
+
+__all__ = [
+    "APIServerConfig",
+    "BaseEnv",
+    "BaseEnvConfig",
+    "EvalHandlingEnum",
+    "GameHistory",
+    "Item",
+    "Message",
+    "ScoredDataGroup",
+    "ScoredDataItem",
+    "ServerBaseline",
+    "logger",
+    "number",
+    "tokenize_for_trainer",
+]

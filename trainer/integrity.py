@@ -1,0 +1,78 @@
+"""Whether a checkpoint is as it was written, and which one a run resumes from."""
+
+import itertools
+import json
+import logging
+import zlib
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from envlib.errors import DistaffError, first_line
+from envlib.rundir import list_checkpoints
+
+log = logging.getLogger("distaff")
+
+STATE = "trainer_state.json"
+NEWEST_FORMAT = 3
+CHUNK_BYTES = 1 << 24
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
+    if state["format"] > NEWEST_FORMAT:
+        raise DistaffError(
+            f"{checkpoint} has format {state['format']}, which is newer than this Distaff. Upgrade it"
+        )
+    return state
+
+
+def checksums(folder: Path) -> dict[str, int]:
+    """Of the tensors' files. The others are small, and people have reasons to edit them."""
+    sums = {}
+    for path in sorted(folder.rglob("*.safetensors")):
+        crc = 0
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                crc = zlib.crc32(chunk, crc)
+        sums[path.relative_to(folder).as_posix()] = crc
+    return sums
+
+
+def damage(checkpoint: Path) -> str | None:
+    path = checkpoint / STATE
+    try:
+        state = read_state(checkpoint)
+        for path in checkpoint.glob("*.json"):
+            json.loads(path.read_bytes())
+        for path in checkpoint.rglob("*.safetensors"):  # all that one with no checksums allows
+            with safe_open(path, "np"):
+                pass
+        found, expected = checksums(checkpoint), state.get("checksums", {})
+    except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        return f"{path.name} cannot be read: {first_line(error)}"
+    if not (checkpoint / ("adapter_config.json" if state.get("lora") else "config.json")).exists():
+        return "its config is missing"
+    changed = (name for name, crc in expected.items() if found.get(name) != crc)
+    return next((f"{name} is missing, or is not as it was written" for name in changed), None)
+
+
+def last_good(run_dir: Path) -> Path | None:
+    """Damaged ones after it get another name, and are not deleted."""
+    broken: dict[Path, str] = {}
+    for checkpoint in reversed(list_checkpoints(run_dir)):
+        if fault := damage(checkpoint):
+            broken[checkpoint] = fault
+            continue
+        for path, fault in broken.items():
+            names = (path.with_name(f"damaged{n or ''}_{path.name}") for n in itertools.count())
+            aside = path.rename(next(name for name in names if not name.exists()))
+            log.warning("%s is damaged (%s). It is now %s, and %s is used", path, fault, aside, checkpoint)
+        return checkpoint
+    for path, fault in broken.items():
+        raise DistaffError(
+            f"the checkpoint {path} is damaged ({fault}), and there is no good one before it. "
+            "Restore it from a copy, or give another --run-dir"
+        )
+    return None
