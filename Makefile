@@ -9,7 +9,7 @@ VLLM_VERSION := 0.30.0
 TRL := trl==1.20.0
 ATROPOS := atroposlib==0.4.0
 
-.PHONY: demo test test-vllm lint format bench bench-trl gpu docs
+.PHONY: demo test test-vllm test-atropos chaos lint format bench bench-trl bench-atropos gpu docs
 
 demo: .venv/.ready
 	$(BIN)/distaff run demo $(ARGS)
@@ -19,6 +19,12 @@ test: lint
 
 test-vllm: .venv/.ready .venv-vllm/.ready
 	$(BIN)/python -m pytest -m vllm $(ARGS)
+
+test-atropos: .venv/.ready .venv-atropos/.ready
+	$(BIN)/python -m pytest -m atropos $(ARGS)
+
+chaos: .venv/.ready
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -35,6 +41,9 @@ bench: .venv/.ready
 bench-trl: .venv/.ready .venv-trl/.ready
 	$(BIN)/python benchmarks/trl_parity.py
 	$(BIN)/python benchmarks/versus_trl.py $(ARGS)
+
+bench-atropos: .venv/.ready .venv-atropos/.ready
+	$(BIN)/python benchmarks/versus_atropos.py $(ARGS)
 
 gpu: .venv/.ready
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -17,7 +17,7 @@ from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
 from envlib.driver import Driver
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, command
-from envlib.keys import is_secret, run_token
+from envlib.keys import is_secret, remember_all, run_token
 from envlib.settings import load_config, parse_value, unknown_key, validate
 
 # With no trainer, nothing else is on its way up: a missing server should be reported soon.
@@ -63,9 +63,9 @@ def resolve(
         listed = [token | server]
     else:
         listed = [server, *([] if "base_url" in given else map(_given, servers[1:]))]
-    return validate(type(config), values, "env."), [
-        validate(cls._server_config_cls, one | given, "openai.") for one in listed
-    ]
+    settings = validate(type(config), values, "env.")
+    remember_all(settings)
+    return settings, [validate(cls._server_config_cls, one | given, "openai.") for one in listed]
 
 
 def _initial(cls: type[BaseEnv]) -> tuple[BaseEnvConfig, list[APIServerConfig]]:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import orjson
+import pydantic_core
 from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
@@ -53,7 +54,9 @@ class PackedGroup:
     def fields(self) -> dict[str, Any]:
         """For `to_json`. Floats go at full width, or a reader would get other numbers than were sent."""
         wide = {name: [np.asarray(r, PER_TOKEN[name]) for r in rows] for name, rows in self.arrays.items()}
-        return self.head.model_dump(mode="json") | wide
+        # orjson writes no integer of over 64 bits, which a message may hold.
+        others = self.head.model_dump(mode="json").items()
+        return {name: orjson.Fragment(pydantic_core.to_json(value)) for name, value in others} | wide
 
     def oldest_version(self) -> int | None:
         sampled = (row[row >= 0] for row in self.arrays.get("versions", []))

@@ -12,7 +12,8 @@ Positive = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class Wire(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    # With any limit on a string, pydantic also refuses one that is not valid Unicode.
+    model_config = ConfigDict(allow_inf_nan=False, str_max_length=2**30)
 
 
 class Place(Wire):

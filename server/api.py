@@ -37,7 +37,11 @@ class RolloutApi:
         self._ledger = Ledger(run_dir / STORE, config)
 
     def app(self) -> FastAPI:
-        app = new_app("Distaff rollout API", 422, self._ledger.config.max_body_mib, "api.max_body_mib")
+        atropos, limit = (
+            AtroposRoutes(self._ledger, self._presence, self._run_dir),
+            self._ledger.config.max_body_mib,
+        )
+        app = new_app("Distaff rollout API", 422, limit, "api.max_body_mib", atropos.count_unread)
         app.exception_handler(sqlite3.Error)(self._store_failed)
         app.get("/v1/status")(self.status)
         app.post("/v1/envs")(self.register_env)
@@ -50,7 +54,7 @@ class RolloutApi:
         app.post("/v1/trainer/evaluations")(self.evaluations)
         app.post("/v1/trainer/commit")(self.commit)
         app.post("/v1/trainer/finish")(self.finish)
-        app.include_router(AtroposRoutes(self._ledger, self._presence, self._run_dir).router())
+        app.include_router(atropos.router())
         return app
 
     async def status(self) -> protocol.Status:
@@ -133,6 +137,7 @@ class RolloutApi:
     async def published(self, weights: protocol.Published) -> None:
         _ = self._ledger.trainer
         self._ledger.publish(weights.version, weights.evaluate)
+        self._ledger.admit()  # an Atropos environment never asks
         self._presence.trainer_spoke()
 
     async def lease(self, request: protocol.Step, http: Request) -> Response | protocol.Waiting:

@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import ipaddress
 import zlib
+from collections.abc import Callable
 from itertools import accumulate
 from urllib.parse import urlsplit
 
@@ -16,14 +17,21 @@ from envlib.packing import MEDIA_TYPE
 from server.errors import HttpError
 
 MAX_DEPTH = 64
+_BROKE_OFF = 499
 _GZIP = zlib.MAX_WBITS | 16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+Unread = Callable[[str, HttpError], None]
+"""Is told the path of a request whose body was refused."""
 
 
 class Guard:
     """ASGI middleware. The routes get a body that is whole, and already decompressed."""
 
-    def __init__(self, app: ASGIApp, token: str | None, max_mib: int, setting: str) -> None:
+    def __init__(
+        self, app: ASGIApp, token: str | None, max_mib: int, setting: str, unread: Unread | None
+    ) -> None:
+        self._unread = unread
         self._app, self._token, self._max_bytes = app, token, max_mib << 20
         self._too_large = f"the body has over {max_mib} MiB, decompressed. Send less, or raise {setting}"
 
@@ -33,14 +41,12 @@ class Guard:
         headers = Headers(scope=scope)
         try:
             self._check_caller(headers, scope["path"])
-            unread = [await self._read(headers, receive)]
-            if headers.get("content-type") != MEDIA_TYPE:
-                _check_depth(unread[0])
+            body = [await self._body(headers, scope["path"], receive)]
         except HttpError as error:
             return await error.response()(scope, receive, send)
 
         async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+            return {"type": "http.request", "body": body.pop()} if body else await receive()
 
         await self._app(scope, replay, send)
 
@@ -58,6 +64,17 @@ class Guard:
         elif path != "/health" and not hmac.compare_digest(_offered(headers), self._token.encode()):
             raise HttpError(401, f"this server needs the token that it has as {TOKEN_VARIABLE}")
 
+    async def _body(self, headers: Headers, path: str, receive: Receive) -> bytes:
+        try:
+            body = await self._read(headers, receive)
+            if headers.get("content-type") != MEDIA_TYPE:
+                _check_depth(body)
+        except HttpError as error:
+            if self._unread and error.status != _BROKE_OFF:
+                self._unread(path, error)
+            raise
+        return body
+
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
         encoding, stated = (
             headers.get("content-encoding", "identity").lower(),
@@ -72,7 +89,7 @@ class Guard:
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
-                raise HttpError(400, "the body broke off")
+                raise HttpError(_BROKE_OFF, "the body broke off")
             part, more = message.get("body", b""), message.get("more_body", False)
             try:
                 parts.append(inflater.decompress(part, self._max_bytes - size + 1) if inflater else part)

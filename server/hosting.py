@@ -12,15 +12,17 @@ from envlib.config import LOOPBACK
 from envlib.errors import DistaffError, first_line
 from envlib.keys import TOKEN_VARIABLE, run_token
 from server.errors import HttpError
-from server.guard import Guard
+from server.guard import Guard, Unread
 
 SHORTEST_TOKEN = 16
 
 
-def new_app(title: str, invalid_status: int, max_body_mib: int, setting: str) -> FastAPI:
+def new_app(
+    title: str, invalid_status: int, max_body_mib: int, setting: str, unread: Unread | None = None
+) -> FastAPI:
     """A guarded app that has `/health`. `setting` is the config key of its limit."""
     app = FastAPI(title=title, docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, token=run_token(), max_mib=max_body_mib, setting=setting)
+    app.add_middleware(Guard, token=run_token(), max_mib=max_body_mib, setting=setting, unread=unread)
 
     @app.exception_handler(HttpError)
     async def refuse(request: Request, error: HttpError) -> Response:
@@ -31,6 +33,10 @@ def new_app(title: str, invalid_status: int, max_body_mib: int, setting: str) ->
         problem = error.errors()[0]
         field = ".".join(str(part) for part in problem["loc"][1:]) or "body"
         return HttpError(invalid_status, f"{field}: {problem['msg']}", field).response()
+
+    @app.exception_handler(UnicodeEncodeError)
+    async def refuse_text(request: Request, error: UnicodeEncodeError) -> Response:
+        return HttpError(400, "the body has text that is not valid Unicode").response()
 
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> Response:

@@ -203,7 +203,7 @@ class Ledger:
             for _ in range(self._room()):
                 if (env := self.db.execute(query, [ours]).fetchone()) is None:
                     break
-                self._open_task(env["name"], str(env["next_ticket"]))
+                self.open_task(env["name"], str(env["next_ticket"]))
                 self.db.execute(
                     "UPDATE envs SET next_ticket = next_ticket + 1, turn = turn + 1 / weight WHERE name = ?",
                     [env["name"]],
@@ -274,7 +274,7 @@ class Ledger:
         """A task for a group that came with no ticket of its own. Only the queue's limit bounds those."""
         if self.counts()[0]["queued"] >= self.config.max_queued:
             raise HttpError(503, f"the queue is full: api.max_queued is {self.config.max_queued:,}")
-        return self._open_task(env, key, version, extra=True)
+        return self.open_task(env, key, version, extra=True)
 
     def count_repeat(self) -> None:
         self.db.execute("UPDATE run SET repeats = repeats + 1")
@@ -333,7 +333,7 @@ class Ledger:
     def _task(self, env: str, key: str) -> sqlite3.Row | None:
         return self.db.execute("SELECT * FROM tasks WHERE env = ? AND key = ?", [env, key]).fetchone()
 
-    def _open_task(self, env: str, key: str, version: int | None = None, extra: bool = False) -> sqlite3.Row:
+    def open_task(self, env: str, key: str, version: int | None = None, extra: bool = False) -> sqlite3.Row:
         added = self.db.execute(
             "INSERT INTO tasks (env, key, state, version, extra) VALUES (?, ?, 'sampling', ?, ?)",
             [env, key, self.run["version"] if version is None else version, extra],
@@ -350,7 +350,7 @@ class Ledger:
             [name, place.next_ticket, place.turn],
         )
         for ticket in sorted({ticket for ticket in place.in_flight if ticket < place.next_ticket}):
-            self._open_task(name, str(ticket), version)
+            self.open_task(name, str(ticket), version)
 
     def _settle(self, task: sqlite3.Row, outcome: Outcome, reason: str | None, rows: int = 0) -> None:
         state = "dropped" if reason else "queued"

@@ -234,16 +234,17 @@ def wait_until(condition, seconds=180):
 
 
 @contextlib.contextmanager
-def started(*command, cwd=None):
-    process = subprocess.Popen(
-        list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-        process.stdout.close()
+def started(*command, cwd=None, log=None):
+    """Give a `log` file for one that would fill its pipe."""
+    with log.open("w") if log else contextlib.nullcontext(subprocess.PIPE) as output:
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=cwd, stdout=output, stderr=subprocess.STDOUT, text=True
+        )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def finished(*command, cwd=None):

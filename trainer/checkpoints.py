@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from envlib.errors import DistaffError, first_line
 from envlib.protocol import Place
@@ -25,7 +25,7 @@ ADAPTER_FORMAT = 2
 SPLIT_FORMAT = 3
 """Its optimiser has 8 bits, or a file for each rank: see the keys `optimizer_bits` and `optimizer_files`."""
 OPTIMIZER = "optimizer"  # a folder, as model loaders read every .safetensors beside theirs
-RANDOM = f"{OPTIMIZER}/random.safetensors"
+RANDOM = "random_state.json"
 SCHEDULE = {"learning_rate", "warmup_steps", "lr_decay", "lr_floor", "steps"}
 
 
@@ -83,7 +83,7 @@ def load_optimizer(checkpoint: Path, learner: Learner) -> None:
         files = moment_files(checkpoint / OPTIMIZER, state.get("optimizer_files", 1))
         load_moments(files, learner.model, learner.optimizer)
         if (checkpoint / RANDOM).exists():
-            _set_random_state(load_file(checkpoint / RANDOM), learner.ranks.device)
+            _set_random_state(json.loads((checkpoint / RANDOM).read_bytes()), learner.ranks.device)
     except (OSError, SafetensorError, AttributeError, KeyError, TypeError) as error:
         raise _damaged(checkpoint, error) from None
 
@@ -138,7 +138,8 @@ def _write(folder: Path, learner: Learner, tokenizer: Any, state: dict[str, Any]
     (save_adapter if lora else _save_model)(learner.model, learner.weights("cpu", torch.float32), folder)
     tokenizer.save_pretrained(folder)
     on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    save_file({"cpu": torch.get_rng_state()} | on_gpu, folder / RANDOM)
+    states = {"cpu": torch.get_rng_state()} | on_gpu
+    (folder / RANDOM).write_text(json.dumps({name: one.tolist() for name, one in states.items()}))
     kind: dict[str, Any] = {"format": ADAPTER_FORMAT, "lora": lora} if lora else {"format": FORMAT}
     if learner.ranks.size > 1 or _bits(learner) == 8:
         kind |= {
@@ -151,7 +152,8 @@ def _write(folder: Path, learner: Learner, tokenizer: Any, state: dict[str, Any]
         _sync(path)
 
 
-def _set_random_state(states: dict[str, torch.Tensor], device: torch.device) -> None:
+def _set_random_state(saved: dict[str, list[int]], device: torch.device) -> None:
+    states = {name: torch.tensor(state, dtype=torch.uint8) for name, state in saved.items()}
     torch.set_rng_state(states["cpu"])
     if device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], device)

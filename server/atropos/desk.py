@@ -86,6 +86,7 @@ class Desk:
             self._db.execute(
                 "INSERT INTO atropos_envs VALUES (?, ?, ?, 1)", [len(known), name, given.model_dump_json()]
             )
+            self._ledger.admit()
         return len(known), f"{given.desired_name}_{sum(row['env'] == name for row in known)}"
 
     def env(self, env_id: int) -> tuple[str, EnvRegistration]:
@@ -118,9 +119,9 @@ class Desk:
         return next(filter(None, faults), None)
 
     def refuse(self, fault: str) -> None:
-        """Count a body that could not be read, since its sender drops it."""
         with self._ledger.transaction():
-            self._ledger.refuse(self._extra(self._unnamed()), fault)
+            task = self._ledger.open_task(self._unnamed(), uuid.uuid4().hex, self._version(), extra=True)
+            self._ledger.refuse(task, fault)
 
     def _take(self, group: Group) -> str | None:
         ledger, registration = self._ledger, self.registration
@@ -130,7 +131,7 @@ class Desk:
         if task := self._db.execute(query, [name]).fetchone():
             self._db.execute("UPDATE tasks SET version = ? WHERE id = ?", [self._version(), task["id"]])
             task = self._db.execute("SELECT * FROM tasks WHERE id = ?", [task["id"]]).fetchone()
-        task = task or self._extra(name)
+        task = task or ledger.open_extra(name, uuid.uuid4().hex, self._version())
         try:
             if group.env_id is not None and not known:
                 raise ValueError(f"env_id {group.env_id} has not registered")
@@ -141,9 +142,6 @@ class Desk:
             ledger.refuse(task, str(error))
             return str(error)
         return ledger.take(task, packed)
-
-    def _extra(self, name: str) -> sqlite3.Row:
-        return self._ledger.open_extra(name, uuid.uuid4().hex, self._version())
 
     def _version(self) -> int:
         run = self._ledger.run

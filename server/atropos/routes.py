@@ -159,17 +159,22 @@ class AtroposRoutes:
             try:
                 groups = GROUPS.validate_json(body) if several else [Group.model_validate_json(body)]
             except ValueError as error:
-                refusal = invalid_body(error)
-                self._desk.refuse(str(refusal))
-                fault: str | None = str(refusal)
-            else:
-                fault = self._desk.post(body, groups)
+                self.count_unread(request.url.path, refusal := invalid_body(error))
+                raise refusal from None
+            fault = self._desk.post(body, groups)
         if fault:
-            self._presence.warn(
-                f"a group from an Atropos environment was dropped: {fault}"
-            )  # it logs no reason
+            self._say_dropped(fault)
             raise HttpError(422, fault)
         return len(groups)
+
+    def count_unread(self, path: str, refusal: HttpError) -> None:
+        """Its sender drops a group that is refused, so one that could not even be read is counted too."""
+        if path.startswith("/scored_data"):
+            self._desk.refuse(str(refusal))
+            self._say_dropped(str(refusal))
+
+    def _say_dropped(self, fault: str) -> None:
+        self._presence.warn(f"a group from an Atropos environment was dropped: {fault}")  # it logs no reason
 
     def _queue_size(self, name: str, env: EnvRegistration, own: int, rows: int) -> int:
         """The only brake that an Atropos environment has."""

@@ -7,18 +7,31 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body
 from fastapi.responses import PlainTextResponse
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from server.errors import HttpError
 from server.inference.completions import Completions
 
 
+def _usable(path: Path) -> Path:
+    try:
+        path.stat()
+    except FileNotFoundError:
+        pass  # the loader says what it needs there
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    return path
+
+
+Folder = Annotated[Path, AfterValidator(_usable)]
+
+
 class WeightsPath(BaseModel):
-    weights_path: Path
+    weights_path: Folder
 
 
 class NewVersion(BaseModel):
-    new_version: str
+    new_version: str = Field(max_length=1000)
 
 
 class AdapterName(BaseModel):
@@ -26,7 +39,7 @@ class AdapterName(BaseModel):
 
 
 class NewAdapter(AdapterName):
-    lora_path: Path
+    lora_path: Folder
 
 
 class Text(BaseModel):

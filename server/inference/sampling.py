@@ -48,7 +48,7 @@ def _truncate(logits: Tensor, top_k: int, top_p: float) -> None:
         ranked[top_k:] = -torch.inf
     if top_p < 1:
         probabilities = ranked.softmax(-1)
-        ranked[probabilities.cumsum(-1) - probabilities >= top_p] = -torch.inf
+        ranked[probabilities.cumsum(-1) - probabilities >= max(top_p, 1e-9)] = -torch.inf  # one stays
     logits[order] = ranked
 
 

@@ -81,7 +81,8 @@ def cutter(rng, lengths, seen):
 
 
 @pytest.mark.parametrize("server", ["dense", "granite"])
-async def test_cuts_at_random_points_change_nothing(backend, server, request):
+async def test_cuts_at_random_points_change_nothing(backend, server, request, monkeypatch):
+    monkeypatch.setattr("envlib.pool.RELABEL_SECONDS", 0)  # no swap follows these cuts
     served, rng, seen, plan = request.getfixturevalue(server), random.Random(0), set(), []
     lengths = iter(lambda: plan.pop(0) if plan else rng.choice([0, 1, 2, 5, 11, 23]), None)
     direct, straddled = client_for(served.url), 0

@@ -65,7 +65,7 @@ async def test_a_groups_episodes_and_their_turns_stay_on_one_server(inference_ur
         servers = [APIServerConfig(base_url=url) for url in (one, two)]
         driver = Driver(TwoTurns(BaseEnvConfig(group_size=2, max_tokens=2), servers), 0, 5)
         await driver.start()
-        await asyncio.gather(*map(driver.group, range(24)))
+        await asyncio.gather(*map(driver.groups, range(24)))
     tasks = [Counter(request["prompt"][0] for request in requests) for requests in (at_one, at_two)]
     assert [set(counts.values()) for counts in tasks] == [{4}, {4}]
     assert len(tasks[0] | tasks[1]) == 24
@@ -117,11 +117,34 @@ async def test_a_continuation_has_the_budget_that_is_left_and_new_draws(inferenc
     }
     with watched(inference_url, {"/v1/completions": [{"choices": [cut]}]}) as (url, requests):
         reply = await sample(client_for(url), max_tokens=5)
-    assert [(r["prompt"], r["max_tokens"], r["seed"]) for r in requests] == [
-        ([5, 6], 5, 9),
-        ([5, 6, 7, 8], 3, 11),
+    assert [(r["prompt"], r["max_tokens"], r["seed"], r["seed_offset"]) for r in requests] == [
+        ([5, 6], 5, 9, 0),
+        ([5, 6, 7, 8], 3, 9, 2),
     ]
     assert (reply.prompt_ids, reply.token_ids[:2], len(reply.token_ids)) == ([5, 6], [7, 8], 5)
+
+
+async def test_a_sampled_reply_that_is_cut_is_the_one_that_its_seed_gives(inference_url):
+    whole = await sample(client_for(inference_url), max_tokens=9)
+    cut = {"text": "", "token_ids": whole.token_ids[:4], "logprobs": {"token_logprobs": whole.logprobs[:4]}}
+    with watched(inference_url, {"/v1/completions": [{"choices": [cut | {"finish_reason": "abort"}]}]}) as (
+        url,
+        _,
+    ):
+        assert (await sample(client_for(url), max_tokens=9)).token_ids == whole.token_ids
+
+
+async def test_a_server_that_cannot_skip_draws_gets_another_seed_after_a_cut(inference_url, tiny_folder):
+    cut = {
+        "text": "",
+        "token_ids": [7, 8],
+        "logprobs": {"token_logprobs": [-1, -1]},
+        "finish_reason": "abort",
+    }
+    answers = {"/v1/completions": [{"choices": [cut]}], "/v1/models": {"data": [{"id": tiny_folder}]}}
+    with watched(inference_url, answers) as (url, requests):
+        await sample(client_for(url), max_tokens=5)
+    assert [request["seed"] for request in requests] == [9, 11]
 
 
 async def test_a_500_is_tried_three_times_and_is_then_the_episodes_error(inference_url):

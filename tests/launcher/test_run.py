@@ -145,9 +145,9 @@ def test_a_dead_child_is_restarted_so_often_and_then_ends_the_run_with_its_last_
         assert (status, "another run is using" in output) == (1, True)
         children["infer"].kill()
         wait_until(lambda: (config.parent / "run/logs/infer.log").read_text().count("is served at") == 2)
-        children |= {
-            "second": child for child in psutil.Process(launcher.pid).children() if "infer" in child.cmdline()
-        }
+        (children["second"],) = [
+            one for one in psutil.Process(launcher.pid).children() if "infer" in one.cmdline()
+        ]
         children["second"].kill()
         output = launcher.communicate(timeout=60)[0]
     assert (launcher.returncode, alive(children)) == (1, [])

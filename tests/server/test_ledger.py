@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envlib import DistaffError
+from envlib.config import ApiConfig
 from envlib.packing import PackedGroup
 from envlib.protocol import EnvInfo, TrainerInfo
 from server.errors import HttpError
@@ -122,6 +123,55 @@ def test_environments_mix_by_weight():
     ledger.register_env(EnvInfo(name="heavy", weight=3))
     ledger.admit()
     assert (len(ledger.tickets("toy")), len(ledger.tickets("heavy"))) == (2, 6)
+
+
+def test_retention_bounds_the_file_and_spares_what_a_kept_checkpoint_needs(tmp_path):
+    ledger, pages = opened(tmp_path / "db"), []
+    ledger.config = ApiConfig(keep_steps=1)
+    for step in range(1, 31):
+        for ticket in ledger.tickets("toy"):
+            group = group_of([0, 1], ticket, version=step - 1)
+            ledger.add(PackedGroup.of(group.model_copy(update={"messages": ["x" * 100_000]})))
+        ledger.lease(step)
+        ledger.commit(step, oldest=max(0, step - 3))
+        ledger.publish(step, evaluate=False)
+        ledger.admit()
+        pages.append(ledger.db.execute("PRAGMA page_count").fetchone()[0])
+    assert pages[0] * 2 < pages[9] and pages[-1] <= pages[9] + 2
+    assert ledger.counts()[0]["trained"] == 60
+    with pytest.raises(HttpError, match="whose next groups are deleted"):
+        ledger.register_trainer(trainer(step=26))
+    ledger.register_trainer(trainer(step=27))
+    assert keys(ledger.lease(28)) == [54, 55]
+
+
+def test_a_resumed_trainer_gets_no_task_sampled_with_the_older_weights():
+    ledger = opened()
+    answer(ledger)
+    ledger.lease(1)
+    ledger.publish(1, evaluate=False)
+    ledger.admit()
+    ledger.register_trainer(trainer())
+    for version, tickets in [(0, []), (1, [2, 3])]:
+        ledger.publish(version, evaluate=False)
+        assert ledger.tickets("toy") == tickets
+
+
+def test_a_new_store_takes_up_the_tasks_that_were_in_flight_at_the_checkpoint():
+    ledger = opened(max_staleness=1)
+    for ticket in (0, 2, 3):
+        ledger.add(packed([0, 1], ticket))
+    assert keys(ledger.lease(1)) == [0, 2]
+    assert opened(max_staleness=1, step=1, places=ledger.places(1)).tickets("toy") == [1, 3, 4, 5]
+
+
+def test_no_more_tickets_are_out_than_the_queue_may_hold():
+    ledger = Ledger(":memory:", ApiConfig(max_queued=3))
+    ledger.register_env(EnvInfo(name="toy"))
+    ledger.register_trainer(trainer(max_staleness=9))
+    ledger.publish(0, evaluate=False)
+    ledger.admit()
+    assert ledger.tickets("toy") == [0, 1, 2]
 
 
 def test_a_newer_store_is_refused(tmp_path):

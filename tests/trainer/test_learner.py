@@ -89,6 +89,13 @@ def test_the_kl_term_pulls_towards_the_reference():
     assert error(found, obvious_gradient(tiny_model(), awkward_groups())) > 0.1
 
 
+def test_a_row_can_be_given_no_advantage():
+    (group, _), learner = awkward_groups(), Learner(tuned_model(), TrainerConfig())
+    first, *rest = [row.advantage for row in learner.rows([group])]
+    group.overrides = [{"set_advantage_to_zero": True}] + [None] * len(rest)
+    assert first and [row.advantage for row in learner.rows([group])] == [0, *rest]
+
+
 def test_the_head_runs_only_where_there_is_a_loss():
     model, groups, seen = tuned_model(), awkward_groups(prompt_length=600), []
     learner = Learner(model, TrainerConfig())

@@ -1,0 +1,81 @@
+import resource
+import shutil
+
+import pytest
+import torch
+
+from envlib.config import TrainerConfig
+from envlib.errors import DistaffError
+from envlib.protocol import Place
+from envlib.rundir import checkpoint_path, list_checkpoints
+from tests.support import awkward_groups, tiny_tokenizer, tuned_model
+from trainer import checkpoints
+from trainer.integrity import last_good
+from trainer.learner import Learner
+
+PLACES = {"toy": Place(next_ticket=7, turn=7.0, in_flight=[3, 6])}
+
+
+@pytest.fixture
+def learner(tmp_path):
+    learner = Learner(tuned_model(), TrainerConfig())
+    for step in (1, 2):
+        learner.step(awkward_groups(step), step - 1)
+        checkpoints.save(tmp_path, step, "tiny", learner, tiny_tokenizer(), PLACES)
+    return learner
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-9] ^= 1
+    path.write_bytes(data)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("model.safetensors", flip_a_bit),
+        ("model.safetensors", cut_short),
+        ("optimizer/state.safetensors", flip_a_bit),
+        ("optimizer", shutil.rmtree),
+        ("config.json", cut_short),
+        ("trainer_state.json", cut_short),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(
+    tmp_path, learner, name, harm, caplog
+):
+    assert last_good(tmp_path) == checkpoint_path(tmp_path, 2)
+    harm(checkpoint_path(tmp_path, 2) / name)
+    assert last_good(tmp_path) == checkpoint_path(tmp_path, 1)
+    assert f"step_000002 is damaged ({name}" in caplog.text
+    assert (tmp_path / "checkpoints/damaged_step_000002").is_dir()
+    harm(checkpoint_path(tmp_path, 1) / name)
+    with pytest.raises(DistaffError, match=r"step_000001 is damaged .* no good one"):
+        last_good(tmp_path)
+
+
+def test_it_holds_the_random_state_the_schedule_and_the_environments_places(tmp_path, learner):
+    expected, latest = torch.rand(3), checkpoint_path(tmp_path, 2)
+    resumed = Learner(tuned_model(seed=5), TrainerConfig(warmup_steps=4, steps=999))
+    checkpoints.load_optimizer(latest, resumed)
+    assert torch.equal(torch.rand(3), expected)
+    assert checkpoints.read_places(latest) == PLACES
+    assert checkpoints.schedule_changes(latest, resumed) == ["trainer.warmup_steps was 0 and is now 4"]
+
+
+@pytest.mark.parametrize("room", [10, 200_000])
+def test_with_no_room_the_save_says_so_and_leaves_the_last_one_whole(tmp_path, learner, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(DistaffError, match=r"could not be written.*Free some space.*step_000002"):
+            checkpoints.save(tmp_path, 3, "tiny", learner, tiny_tokenizer())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted((tmp_path / "checkpoints").iterdir()) == list_checkpoints(tmp_path)
+    assert last_good(tmp_path) == checkpoint_path(tmp_path, 2)
