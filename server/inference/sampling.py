@@ -1,7 +1,11 @@
 """From logits to tokens."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from server.inference.sequence import Sampling, Token
 
@@ -36,10 +40,19 @@ def sample(logits: Tensor, settings: list[Sampling], draws: list[float], version
 
 
 def _draw(logprobs: Tensor, draws: list[float]) -> Tensor:
-    # In fp32, a running sum near 1 cannot register the many tokens that are rarer than 1e-7.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(max=logprobs.shape[1] - 1)
+    """A race of exponential clocks among blocks of tokens, and then one within the block that wins.
+
+    Rounding changes a race's winner about as seldom as it can. A cumulative sum would shift every token's
+    interval at once, and so part two runs of one seed far sooner. Two small races need few random numbers.
+    """
+    rows, vocabulary = logprobs.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = pad(logprobs.exp(), (0, side * side - vocabulary)).view(rows, side, side)
+    times = [np.random.default_rng(int(draw * 2**53)).standard_exponential((2, side)) for draw in draws]
+    outer, inner = torch.as_tensor(np.stack(times), device=logprobs.device).clamp(min=1e-30).unbind(1)
+    block = (blocks.sum(-1) / outer).argmax(-1)
+    within = (blocks[torch.arange(rows, device=block.device), block] / inner).argmax(-1)
+    return (block * side + within).clamp(max=vocabulary - 1)  # only NaN can pick the padding
 
 
 def _truncate(logits: Tensor, top_k: int, top_p: float) -> None:

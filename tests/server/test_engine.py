@@ -1,4 +1,5 @@
 import collections
+import math
 import queue
 import random
 
@@ -209,12 +210,13 @@ def test_a_failed_pass_fails_its_requests_and_the_engine_goes_on(start):
     ],
 )
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(settings, expected):
-    count = 1380
+    count = 40_000
     logits = torch.tensor([0.1, 0.0, 0.6, 0.3]).log().expand(count, 4)
     draws = [(index + 0.5) / count for index in range(count)]
     tokens = sample(logits, [Sampling(max_tokens=1, **settings)] * count, draws, "")
     counts = collections.Counter(token.id for token in tokens)
-    assert [counts[token] / count for token in range(4)] == pytest.approx(expected)
+    spread = [4 * math.sqrt(share * (1 - share) / count) for share in expected]  # four standard errors
+    assert all(abs(counts[token] / count - expected[token]) <= spread[token] for token in range(4))
     assert [torch.e**token.logprob for token in tokens] == pytest.approx(
         [expected[t.id] for t in tokens], 1e-5
     )
