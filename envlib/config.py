@@ -417,6 +417,7 @@ class ApiConfig(Section):
 class WandbConfig(Section):
     project: str | None = Field(None, description="Set it to send the metrics to this wandb project too.")
     name: str | None = Field(None, description="The wandb run's name. Default: the run directory's.")
+    table_every: int = Field(10, ge=0, description="Steps between tables of rollouts. 0 sends no text.")
 
 
 class RunConfig(Section):

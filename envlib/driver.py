@@ -10,6 +10,7 @@ from envlib.config import BaseEnvConfig, free_keys, public_settings
 from envlib.env import BaseEnv
 from envlib.errors import DistaffError, Unreachable
 from envlib.group import ScoredDataGroup, is_number
+from envlib.hangs import ThreadPerCall
 from envlib.health import Health
 from envlib.keys import redact
 from envlib.tickets import Ticket, current_ticket
@@ -37,6 +38,7 @@ class Driver:
     async def start(self, training: bool = True) -> None:
         """The data comes first, so that a bad file is reported without a wait for any server."""
         env = self.env
+        asyncio.get_running_loop().set_default_executor(ThreadPerCall())
         await env.setup()
         if training and not env._overrides("get_next_item") and not len(env._tasks("train")):
             raise DistaffError(f"{self.name} has no training tasks: `tasks('train')` gave none")
@@ -102,7 +104,7 @@ class Driver:
     async def _collect(self, number: int) -> list[ScoredDataGroup]:
         if number not in self._items:
             self._items[number] = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
-        result, backlog = await self.env._collect(self._items[number])
+        result, backlog = await self.env._driver_collect(self._items[number])
         self._backlog += backlog or []
         found = [one for one in (result if isinstance(result, list) else [result]) if one is not None]
         skipped = ScoredDataGroup(errors=["Skipped: collect_trajectories returned None"])
@@ -119,6 +121,6 @@ class Driver:
         return group
 
     async def _logged(self) -> dict[str, float]:
-        await self.env._report()
+        await self.env._driver_log()
         logged, self.env._logged = self.env._logged, {}
         return logged

@@ -14,6 +14,7 @@ from envlib.episode import Episode
 from envlib.errors import DistaffError, Unreachable
 from envlib.evaluation import play_all
 from envlib.group import ScoredDataGroup, is_number
+from envlib.hangs import time_limit
 from envlib.journal import Journal
 from envlib.keys import redact
 from envlib.policy import Policy
@@ -138,13 +139,15 @@ class BaseEnv:
     def _adapt_config(values: dict[str, Any]) -> dict[str, Any]:
         return values
 
-    def _follow(self, name: str, run_dir: str, version: int, final_step: int) -> None:
+    def _driver_news(self, name: str, run_dir: str, version: int, final_step: int) -> None:
         """News of the run. Its tickets are all the state that this class has, so it needs none."""
 
-    async def _collect(self, item: Item) -> tuple[Any, list[Item]]:
-        return await self.collect_trajectories(item)
+    async def _driver_collect(self, item: Item) -> tuple[Any, list[Item]]:
+        by_episode = self._overrides("rollout") or self._overrides("collect_trajectory")  # each has the limit
+        async with time_limit(0 if by_episode else self.config.worker_timeout):
+            return await self.collect_trajectories(item)
 
-    async def _report(self) -> None:
+    async def _driver_log(self) -> None:
         await self.wandb_log({})
 
     # What the hooks share.
@@ -194,13 +197,12 @@ class BaseEnv:
         """Run the author's code. If it fails, the result is the error's text, and never a reward."""
         async with self._slots:
             try:
-                async with asyncio.timeout(self.config.worker_timeout) as limit:
+                async with time_limit(self.config.worker_timeout):
                     return await work()
             except Unreachable:
                 raise
             except Exception as error:
-                late = f"not done after env.worker_timeout, {self.config.worker_timeout:g} s"
-                return self._describe(error, late if limit.expired() else str(error))
+                return self._describe(error, str(error))
 
     def _describe(self, error: Exception, detail: str) -> str:
         cause = type(error).__name__

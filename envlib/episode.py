@@ -1,8 +1,10 @@
 """What a rollout produces: model calls, the training sequences they form, and the episode's outcome."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from envlib.routes import Routes, join_routes
 
@@ -11,7 +13,18 @@ NO_LOSS = -100
 NO_LOGPROB = 1.0
 NO_VERSION = -1
 
-Message = dict[str, str]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def result(self, content: object) -> Message:
+        """The message that answers this call."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": str(content)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +42,24 @@ class Completion:
     """`stop`, or `length` if the budget ran out."""
     routes: Routes | None = field(default=None, compare=False, repr=False)
     """The experts of the prompt's and the reply's tokens, if the server gives them."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Those in the text, if the call offered tools."""
+    content: str | None = None
+    """For a chat: what the assistant says, with any prefill, and less its tool calls."""
+
+    @property
+    def message(self) -> Message:
+        """The reply, to add to the chat."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+            }
+            for call in self.tool_calls
+        ]
+        said = {"role": "assistant", "content": self.text if self.content is None else self.content}
+        return said | ({"tool_calls": calls} if calls else {})
 
     def __post_init__(self) -> None:
         if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
@@ -48,6 +79,8 @@ class Trace:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    truncated: bool = False
+    """Whether one of its replies was cut by the length limit."""
     routes: Routes | None = field(default=None, compare=False, repr=False)
 
 
@@ -64,7 +97,7 @@ def merge_calls(calls: Iterable[tuple[list[Message], Completion]]) -> list[Trace
         trace.logprobs += [NO_LOGPROB] * len(given) + call.logprobs
         trace.versions += [NO_VERSION] * len(given) + call.versions
         trace.routes = join_routes(trace.routes, call.routes)
-        trace.messages = messages
+        trace.messages, trace.truncated = messages, trace.truncated or call.finish_reason == "length"
     return traces
 
 

@@ -46,6 +46,8 @@ class ScoredDataGroup(BaseModel):
     """Per token: the weight version that sampled it, and -1 where it is not trained."""
     routes: list[PackedRoutes | None] | None = None
     """Per row: the experts that the sampler chose. `unpack_routes` makes arrays of them."""
+    truncated: list[bool] | None = None
+    """Per row: whether the length limit cut one of its replies."""
     temperature: float = 1.0
     metrics: dict[str, float] = {}
     errors: list[str] = []
@@ -70,7 +72,7 @@ class ScoredDataGroup(BaseModel):
     def _oldest_format(self, write: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
         # With no return type, pydantic keeps the fields' schema.
         fields = write(self)
-        for name in ("routes", "distill_token_ids", "distill_logprobs", "env_id"):
+        for name in ("routes", "truncated", "distill_token_ids", "distill_logprobs", "env_id"):
             if self[name] is None:
                 fields.pop(name, None)
         if self.routes is not None and "format" in fields:
@@ -110,6 +112,7 @@ class ScoredDataGroup(BaseModel):
             episodes=[index for index, _, _ in rows],
             versions=[trace.versions for _, trace, _ in rows],
             routes=pack_routes(tokens, routes) if routed else None,
+            truncated=[trace.truncated for _, trace, _ in rows],
             temperature=temperature,
             metrics=mean_metrics(episode.metrics for episode, _ in scored),
             errors=[episode.error for episode in episodes if episode.error is not None],
@@ -121,6 +124,11 @@ class ScoredDataGroup(BaseModel):
     def rewards(self) -> dict[int, float]:
         """One reward for each episode, however many rows it has."""
         return dict(zip(self.row_episodes(), self.scores, strict=True))
+
+    def truncated_episodes(self) -> set[int]:
+        return {
+            episode for episode, cut in zip(self.row_episodes(), self.truncated or [], strict=False) if cut
+        }
 
     def has_signal(self) -> bool:
         return not all_equal(self.scores)

@@ -67,11 +67,11 @@ def open_journal(wanted: Path, settings: dict[str, Any]) -> Iterator[Journal]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise DistaffError(f"another command is writing {path}. Stop it, or name another file") from None
-        write_text(_settings_path(path), json.dumps({"format": FORMAT, "settings": settings}, indent=1))
+        write_text(settings_path(path), json.dumps({"format": FORMAT, "settings": settings}, indent=1))
         yield Journal(path, file)
 
 
-def _settings_path(path: Path) -> Path:
+def settings_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.settings")
 
 
@@ -79,11 +79,11 @@ def _obstacle(path: Path, settings: dict[str, Any]) -> str | None:
     if not path.exists() or not path.stat().st_size:
         return None
     try:
-        saved = json.loads(_settings_path(path).read_bytes())
+        saved = json.loads(settings_path(path).read_bytes())
         if saved["format"] > FORMAT:
             return "a newer Distaff wrote it"
         # A key that only one side has was added in another release, with a default that changes nothing.
         changed = [key for key, value in saved["settings"].items() if settings.get(key, value) != value]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"no {_settings_path(path).name} says how it was made"
+        return f"no {settings_path(path).name} says how it was made"
     return f"it was made with another {', '.join(changed)}" if changed else None

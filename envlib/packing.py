@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
 from envlib.checks import PER_TOKEN, Arrays, arrays_of
+from envlib.episode import NO_LOSS
 from envlib.group import ScoredDataGroup
-from envlib.protocol import Batch
+from envlib.protocol import Batch, Outcome
 
 MEDIA_TYPE = "application/x-safetensors"
 
@@ -57,6 +58,18 @@ class PackedGroup:
         # orjson writes no integer of over 64 bits, which a message may hold.
         others = self.head.model_dump(mode="json").items()
         return {name: orjson.Fragment(pydantic_core.to_json(value)) for name, value in others} | wide
+
+    def outcome(self, env: str, version: int) -> Outcome:
+        """`version` stands in if its tokens have none."""
+        oldest = self.oldest_version()
+        return Outcome(
+            env=env,
+            version=version if oldest is None else oldest,
+            rewards=list(self.head.rewards().values()),
+            sampled_tokens=sum(int((mask != NO_LOSS).sum()) for mask in self.arrays["masks"]),
+            metrics=self.head.metrics,
+            errors=self.head.errors,
+        )
 
     def oldest_version(self) -> int | None:
         sampled = (row[row >= 0] for row in self.arrays.get("versions", []))

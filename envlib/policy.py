@@ -1,7 +1,10 @@
 """`Policy`: the model as one episode sees it."""
 
 import random
+import re
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any
 
 from envlib.client import InferenceClient
@@ -9,6 +12,7 @@ from envlib.config import BaseEnvConfig
 from envlib.episode import Completion, Message, Trace, merge_calls
 from envlib.errors import DistaffError
 from envlib.pretrained import encode, render_chat
+from envlib.tools import Tool, as_plain_text, for_template, read_calls, schemas
 
 
 class Policy:
@@ -39,22 +43,28 @@ class Policy:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         prefill: str = "",
+        tools: Sequence[Tool] = (),
     ) -> Completion:
         """Reply to a chat, or to one user message.
 
         `prefill` opens the reply on the model's behalf. It is not trained, and not in the returned text.
+        With `tools`, the reply's `tool_calls` are those that the model makes. Running them is up to you.
         """
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        options, ids = self._config.chat_template_kwargs, []
+        own, ids, offered = self._config.chat_template_kwargs, [], schemas(tools)
+        plain = as_plain_text(chat, offered) if tools else chat
         if self._tokenizer is not None:
-            ids = encode(self._tokenizer, render_chat(self._tokenizer, chat, **options) + prefill)
-        as_text: dict[str, Any] = {"messages": chat} | ({"chat_template_kwargs": options} if options else {})
+            native = offered and re.search(r"\btools\b", str(self._tokenizer.chat_template))
+            shown, options = (for_template(chat), own | {"tools": offered}) if native else (plain, own)
+            ids = encode(self._tokenizer, render_chat(self._tokenizer, shown, **options) + prefill)
+        as_text: dict[str, Any] = {"messages": plain} | ({"chat_template_kwargs": own} if own else {})
         if prefill:
-            as_text["messages"] = [*chat, {"role": "assistant", "content": prefill}]
+            as_text["messages"] = [*plain, {"role": "assistant", "content": prefill}]
             as_text |= {"continue_final_message": True, "add_generation_prompt": False}
         reply = await self._sample(ids, as_text, max_tokens, stop)
+        content, calls = read_calls(prefill + reply.text) if tools else (prefill + reply.text, [])
         self._record([*chat, {"role": "assistant", "content": prefill + reply.text}], reply)
-        return reply
+        return replace(reply, content=content, tool_calls=calls)
 
     async def complete(
         self, prompt: str | Sequence[int], *, max_tokens: int | None = None, stop: str | Sequence[str] = ()
@@ -73,6 +83,12 @@ class Policy:
         given = {"role": "user", "content": str(shown)}
         self._record([given, {"role": "assistant", "content": reply.text}], reply)
         return reply
+
+    def endpoint(self) -> AbstractAsyncContextManager[str]:
+        """`async with policy.endpoint() as url`: an OpenAI base URL, whose calls are this episode's."""
+        from envlib.endpoint import recording_url
+
+        return recording_url(self)
 
     def traces(self) -> list[Trace]:
         """The training sequences of the calls so far. In evaluation, only that of the last."""

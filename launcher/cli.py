@@ -6,6 +6,8 @@ import importlib.metadata
 import importlib.util
 import math
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
@@ -14,12 +16,13 @@ from envlib.settings import Model, load_config, validate
 from trainer.seat import Seat
 
 BY_HAND_DIR = Path("runs/manual")
+WITHOUT_TORCH = ("api", "new", "view", "convert")
 
 
 def main() -> None:
     args = _parser().parse_args()
     with command():
-        if args.command != "api" and importlib.util.find_spec("torch") is None:
+        if args.command not in WITHOUT_TORCH and importlib.util.find_spec("torch") is None:
             raise DistaffError(
                 f"`distaff {args.command}` needs torch. Install Distaff with its [train] extra"
             )
@@ -54,14 +57,46 @@ def _train(args: argparse.Namespace) -> None:
 
     seat = Seat.from_torchrun()
     overrides = [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if seat else args.set
-    run_trainer(load_config(args.config, overrides), args.run_dir, supervised=False, seat=seat)
+    config = load_config(args.config, overrides)
+    if args.replay:
+        from trainer.replay import replay
+
+        replay(config, args.replay, args.run_dir or Path("runs", f"{args.replay.stem}-replay"), seat)
+    else:
+        run_trainer(config, args.run_dir, supervised=False, seat=seat)
+
+
+def _new(args: argparse.Namespace) -> None:
+    from launcher.new import new
+
+    new(args.name)
+
+
+def _view(args: argparse.Namespace) -> None:
+    from server.viewer.app import view
+
+    has_screen = sys.platform == "darwin" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
+    view(args.path, _from_flags(ApiConfig, args).port, args.tokenizer, has_screen and not args.no_browser)
+
+
+def _export(args: argparse.Namespace) -> None:
+    from launcher.export import export
+
+    export(args.run_dir, args.out, args.step, args.merge, args.dtype)
+
+
+def _convert(args: argparse.Namespace) -> None:
+    from launcher.convert import convert
+
+    convert(args.dump, args.out, args.to, args.min_reward)
 
 
 def _doctor(args: argparse.Namespace) -> None:
     from launcher.doctor import doctor
     from launcher.environments import load_with_env_files
 
-    doctor(load_with_env_files(args.config, args.set), args.gpu_gib, args.tokens and math.ceil(args.tokens))
+    config, tokens = load_with_env_files(args.config, args.set), args.tokens and math.ceil(args.tokens)
+    doctor(config, args.gpu_gib, tokens, 0 if args.gpu_gib else args.groups)
 
 
 def _positive(text: str) -> float:
@@ -69,6 +104,30 @@ def _positive(text: str) -> float:
         if 0 < float(text) < 2**30:
             return float(text)
     raise argparse.ArgumentTypeError("must be a number above 0")
+
+
+def _add_tools(add: Callable[[str, object, str], argparse.ArgumentParser]) -> None:
+    add("new", _new, "write an environment, its config and its test").add_argument("name", metavar="NAME")
+    view = add("view", _view, "browse a run, or a dump of `process`, in a web page")
+    view.add_argument("path", type=Path, metavar="RUN_DIR")
+    view.add_argument("--port", metavar="P", help="default: a free one")
+    view.add_argument("--tokenizer", metavar="NAME", help="default: that of the run's model")
+    view.add_argument("--no-browser", action="store_true", help="only print the address")
+    export = add("export", _export, "write a checkpoint as a Hugging Face model folder")
+    export.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    export.add_argument("out", type=Path, metavar="OUT")
+    export.add_argument("--step", type=int, metavar="N", help="default: the last checkpoint's")
+    export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its model")
+    export.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="of a whole model"
+    )
+    convert = add("convert", _convert, "turn a dump of `process` into SFT data or preference pairs")
+    convert.add_argument("dump", type=Path, metavar="DUMP")
+    convert.add_argument("out", type=Path, metavar="OUT")
+    convert.add_argument("--to", choices=["sft", "preference"], required=True)
+    convert.add_argument(
+        "--min-reward", type=float, metavar="R", help="the least reward of a reply that is taught"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     api = add("api", _api, "run the rollout API alone")
     infer = add("infer", _infer, "run the embedded inference server alone")
     train = add("train", _train, "run the trainer alone")
-    doctor = add("doctor", _doctor, "estimate a run's memory before it starts")
+    doctor = add("doctor", _doctor, "try a few groups, and say what would keep a run from learning")
     for sub in (run, train, doctor):
         sub.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped recipe such as demo")
         sub.add_argument(
@@ -104,6 +163,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the longest prompt with its reply; default: the context",
     )
+    doctor.add_argument(
+        "--groups", type=int, default=8, metavar="N", help="to try; 0 only estimates memory. Default: 8"
+    )
+    train.add_argument(
+        "--replay", type=Path, metavar="DUMP", help="train on a dump of `process`, with no sampler"
+    )
+    _add_tools(add)
     api.add_argument("--port", metavar="P", help=f"default: {API_PORT}")
     api.add_argument(
         "--run-dir", type=Path, default=BY_HAND_DIR, metavar="DIR", help=f"default: {BY_HAND_DIR}"

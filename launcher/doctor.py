@@ -1,127 +1,210 @@
-"""`distaff doctor`: whether a run's processes will fit in memory together."""
+"""`distaff doctor`: try a few groups, and say what would keep the run from learning."""
 
-import os
-from dataclasses import dataclass
+import asyncio
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
 
-import torch
+import httpx
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from environments.punchline import LOCAL_REWARD_MODEL, PunchlineConfig
+from envlib.cli import OFFLINE_PATIENCE
 from envlib.config import RunConfig
-from envlib.errors import DistaffError
-from launcher.environments import resolve_environments
-from launcher.vllm import memory_share
-from modellib.loading import pick_device
-from server.inference.app import CPU_CACHE_GIB, GPU_CACHE_SHARE, UNSTATED_CONTEXT
-from trainer.footprint import Shape, lasting_bytes, number_bytes, step_bytes
-from trainer.memory import remedies
+from envlib.driver import Driver
+from envlib.episode import NO_LOSS
+from envlib.errors import DistaffError, PromptTooLong, first_line
+from envlib.group import ScoredDataGroup
+from envlib.labels import Label
+from envlib.pretrained import encode, load_tokenizer, model_folder
+from launcher import findings
+from launcher.environments import Environment, resolve_environments
+from launcher.estimate import report_memory
+from launcher.findings import Finding
+from launcher.restarts import Restarts
+from launcher.servers import Servers, with_ports
+from launcher.supervisor import Supervisor
+from modellib.loading import end_ids, load_model, pick_device, pick_dtype
+from modellib.reach import kv_budget
+from trainer.agreement import PROBE, Limit
+from trainer.fitness import check_sampling, check_settings
+from trainer.learner import Learner
+from trainer.publisher import SHORT_PROMPT
+from trainer.samplers import Samplers
 
-GIB = 2**30
-RUNTIME = {True: 1.5 * GIB, False: 0.5 * GIB}
-"""What a process with torch holds besides its tensors, on a GPU and on a CPU."""
-VLLM_WORKSPACE = 3 * GIB
-
-Use = tuple[float, float]
-"""Bytes while sampling, and during the step."""
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """For the trainer's first device, which has the most on it."""
-
-    parts: dict[str, Use]
-    cached_tokens: float | None
-    """What vLLM's share leaves room for, if it is on a GPU and ours to start."""
-
-    @property
-    def totals(self) -> Use:
-        return sum(use[0] for use in self.parts.values()), sum(use[1] for use in self.parts.values())
+GAP_ROWS = 16
+_STYLES = {"ok": "green", "note": "yellow", "FAULT": "bold red"}
 
 
-def doctor(config: RunConfig, gpu_gib: float | None, tokens: int | None) -> None:
-    gpu = gpu_gib is not None or (config.trainer.device != "cpu" and torch.cuda.is_available())
-    capacity = gpu_gib * GIB if gpu_gib else _capacity(config, gpu)
-    shape = Shape.of(config.required_model())
-    context = getattr(shape.config, "max_position_embeddings", None) or UNSTATED_CONTEXT
-    tokens = tokens or config.inference.max_model_len or context
-    found, console = estimate(config, shape, gpu, capacity, tokens), Console(highlight=False, markup=False)
-    table = Table("GiB", "while sampling", "in the step", box=None)
-    for name, use in [*found.parts.items(), ("total", found.totals)]:
-        table.add_row(Text(name), *(f"{size / GIB:.1f}" for size in use))
-    place = f"{'a GPU' if gpu else 'this machine'} of {capacity / GIB:.0f} GiB"
-    console.print(f"An estimate for {config.model} on {place}, with rows of up to {tokens:,} tokens.", table)
-    if found.cached_tokens is not None:
-        console.print(f"vLLM has room for the keys and values of {max(0, found.cached_tokens):,.0f} tokens.")
-        if found.cached_tokens < (config.inference.max_model_len or context):
-            raise DistaffError(
-                "vLLM has no room for one sequence of full length. Raise inference.memory_share or "
-                "inference.tensor_parallel, or lower inference.max_model_len"
-            )
-    sampling, stepping = found.totals
-    if stepping > capacity:
+def doctor(config: RunConfig, gpu_gib: float | None, tokens: int | None, groups: int = 0) -> None:
+    """With no groups it only estimates memory. It changes no server's weights, and writes no run."""
+    if groups < 1:
+        return report_memory(config, gpu_gib, tokens)
+    trial = Trial(config, groups)
+    trial.run()
+    print()
+    try:
+        report_memory(config, gpu_gib, tokens or trial.longest_row or None)
+    except DistaffError as error:
+        trial.say("memory", [Finding("FAULT", "memory", f"{error}.")])
+    if trial.faults:
         raise DistaffError(
-            f"the step may not fit. If rows are shorter, give --tokens. Else {remedies(config)}"
+            f"mend the faults above before a long run: {', '.join(dict.fromkeys(trial.faults))}"
         )
-    if sampling > capacity:
-        raise DistaffError(
-            "the sampler may not fit beside the trainer. Lower inference.memory_share or kv_cache_gib"
+    print("No fault was found.")
+
+
+class Trial:
+    def __init__(self, config: RunConfig, groups: int) -> None:
+        self._config, self._starts_servers, self._groups = (
+            with_ports(config),
+            not config.inference.urls,
+            groups,
         )
-    console.print("It should fit.")
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        self.faults: list[str] = []
+        self.longest_row = 0
 
+    def run(self) -> None:
+        config = self._config
+        envs = resolve_environments(config)
+        model_folder(name := config.required_model())
+        self._console.print(f"Trying {self._groups} groups of {', '.join(envs)} on {name}.")
+        with self._servers():
+            self._tokenizer, self._learner = load_tokenizer(name), self._scorer()
+            self.say("servers", [servers := self._check_servers()])
+            if servers.verdict != "FAULT":
+                for env_name, env in envs.items():
+                    self.say(env_name, asyncio.run(self._check_env(env)))
 
-def estimate(config: RunConfig, shape: Shape, gpu: bool, capacity: float, tokens: int) -> Estimate:
-    own, copies = config.inference, 1 if gpu else config.trainer.ranks
-    lasting = lasting_bytes(shape, config.trainer, gpu) | {"runtime": RUNTIME[gpu]}
-    parts: dict[str, Use] = {f"trainer: {name}": (size * copies,) * 2 for name, size in lasting.items()}
-    parts |= {
-        f"trainer: {name}": (0, size * copies)
-        for name, size in step_bytes(shape, config.trainer, gpu, tokens).items()
-    }
-    size, cached_tokens = number_bytes(own.dtype, gpu), None
-    for server in range(0 if own.urls else own.servers):
-        cache = own.kv_cache_gib and own.kv_cache_gib * GIB
-        weights = size * shape.parameters / own.tensor_parallel
-        if gpu and own.backend == "vllm":
-            cache = cache or memory_share(config, server) * capacity - weights - VLLM_WORKSPACE
-            room = cache * own.tensor_parallel / (size * shape.cached)
-            cached_tokens = min(room, cached_tokens or room)
-            awake = weights + cache + VLLM_WORKSPACE
-        else:
-            awake = (
-                weights
-                + RUNTIME[gpu]
-                + (cache or (GPU_CACHE_SHARE * capacity if gpu else CPU_CACHE_GIB * GIB))
+    def say(self, title: str, found: list[Finding]) -> None:
+        table = Table.grid(padding=(0, 2))
+        for column, width in enumerate((5, 17, None)):
+            table.add_column(width=width, overflow="fold", no_wrap=column < 2)
+        for one in found:
+            table.add_row(Text(one.verdict, _STYLES[one.verdict]), Text(one.topic), Text(one.text))
+        self._console.print(Text(f"\n{title}", "bold"))
+        self._console.print(table)
+        self.faults += [one.topic for one in found if one.verdict == "FAULT"]
+
+    @contextmanager
+    def _servers(self) -> Iterator[None]:
+        config = self._config
+        if not self._starts_servers:
+            yield
+            return
+        with tempfile.TemporaryDirectory(prefix="distaff-") as logs:
+            greeting = json.dumps({"config": config.model_dump(mode="json"), "run_dir": logs})
+            with (
+                Supervisor(Path(logs), greeting) as supervisor,
+                httpx.Client(trust_env=False, timeout=1) as http,
+            ):
+                servers = Servers(supervisor, config.inference_urls, Restarts(0, self._console.print))
+                deadline = time.monotonic() + config.wait_timeout
+                while (
+                    not all(_is_up(http, url) for url in config.inference_urls)
+                    and time.monotonic() < deadline
+                ):
+                    servers.tend(http)
+                    time.sleep(0.2)
+                yield
+
+    def _scorer(self) -> Learner:
+        """The trainer's own arithmetic, on one device and with nothing to train."""
+        own = self._config.trainer
+        device = pick_device(own.device)
+        model = load_model(self._config.required_model(), device, pick_dtype(own.dtype, device))
+        alone = own.model_copy(
+            update={"ranks": 1, "tensor_parallel": 1, "compile": False, "optimizer": "adamw"}
+        )
+        return Learner(model, alone, None, kv_budget(self._config.inference))
+
+    def _check_servers(self) -> Finding:
+        samplers = Samplers(self._config)
+        self._exact = self._learner.dtype.itemsize == 4
+        for sampler in samplers.all:
+            try:
+                sampler.read_label()
+                sampler.describe()
+                check_settings(sampler, self._config, self._learner.model, self._tokenizer)
+                if not samplers.access.retokenize:
+                    prompt = encode(self._tokenizer, PROBE)[:SHORT_PROMPT]
+                    check_sampling(sampler, Label(0), prompt, self._learner)
+            except httpx.TransportError as error:
+                found = f"{sampler.url} does not answer ({first_line(error)})"
+                return Finding("FAULT", "servers", f"{found}. Start it, or correct inference.urls.")
+            except DistaffError as error:
+                return Finding("FAULT", "servers", f"{error}.")
+            self._exact &= sampler.setting("vllm_config.model_config.dtype") == "torch.float32"
+        return Finding("ok", "servers", "They answer, with the trainer's model and tokenizer.")
+
+    async def _check_env(self, given: Environment) -> list[Finding]:
+        env = given.cls(given.config.model_copy(update={"max_error_share": 1}), given.servers)
+        driver = Driver(env, self._config.seed, OFFLINE_PATIENCE)
+        try:
+            await driver.start()
+            tried = [
+                one for some in await asyncio.gather(*map(driver.groups, range(self._groups))) for one in some
+            ]
+        except PromptTooLong as error:
+            return [Finding("FAULT", "prompts", f"They are too long: {error}.")]
+        except DistaffError as error:
+            return [Finding("FAULT", "start", f"{error}.")]
+        scored, ends = (
+            [group for group in tried if group.tokens],
+            end_ids(self._learner.model, self._tokenizer),
+        )
+        self.longest_row = max([self.longest_row, *(len(row) for group in scored for row in group.tokens)])
+        own_hook = env._overrides("get_next_item") or env._overrides("evaluate")
+        found = [
+            same := findings.tokenizers(env.tokenizer, self._tokenizer),
+            findings.chat_template(env.tokenizer, env.config.chat_template_kwargs, ends, used=not scored),
+            findings.held_out(env._tasks("train"), env._tasks("eval"), own_hook),
+            *findings.errors(tried),
+        ]
+        if not scored:
+            return [
+                *found,
+                Finding("FAULT", "rewards", "No episode was scored. Mend the faults above first."),
+            ]
+        found += [
+            findings.rewards(scored),
+            findings.length_limit(scored),
+            findings.reward_by_length(scored),
+        ]
+        return found if same.verdict == "FAULT" else [*found, self._gap(scored)]
+
+    def _gap(self, groups: list[ScoredDataGroup]) -> Finding:
+        rows = [
+            (group, row) for group in groups if group.inference_logprobs for row in range(len(group.tokens))
+        ]
+        if not rows:
+            return Finding(
+                "note",
+                "gap",
+                "The groups have no log-probabilities, so nothing checks the sampler. `rollout` gives them.",
             )
-        sharing = own.backend == "embedded" and not own.gpus  # all such servers are on one device
-        if not gpu or config.trainer.gpus().start in own.gpus_of(0 if sharing else server):
-            lets_go = own.colocate and (gpu or (own.backend == "embedded" and not config.trainer.lora_rank))
-            parts[f"inference server {server}"] = (awake, RUNTIME[gpu] if lets_go else awake)
-    if not gpu:
-        parts["environments and the API"] = (RUNTIME[gpu] * len(config.env),) * 2
-    return Estimate(parts | _reward_models(config, gpu), cached_tokens)
+        gaps = []
+        for group, row in rows[:: -(-len(rows) // GAP_ROWS)]:
+            trained = [place for place, label in enumerate(group.masks[row]) if label != NO_LOSS]
+            ours = self._learner.score(group.tokens[row], trained[0], group.temperature)
+            gaps += [
+                abs(ours[place - trained[0]] - group["inference_logprobs"][row][place]) for place in trained
+            ]
+        text = f"Sampler and trainer differ by {fmean(gaps):.2g} in the log-probability of a token."
+        if limit := Limit(self._config.trainer).breach(fmean(gaps), self._exact):
+            advice = "Restart the server on this model. If it is quantised, raise trainer.max_logprob_gap."
+            return Finding("FAULT", "gap", f"{text} The limit is {limit:.2g}. {advice}")
+        return Finding("ok", "gap", text)
 
 
-def _reward_models(config: RunConfig, gpu: bool) -> dict[str, Use]:
-    """Only those of shipped tasks are known."""
-    parts = {}
-    for name, env in resolve_environments(config).items():
-        own = env.config
-        if (
-            isinstance(own, PunchlineConfig)
-            and not own.reward_base_url
-            and not (gpu and own.reward_device == "cpu")
-        ):
-            weights = (
-                number_bytes(own.reward_dtype, gpu)
-                * Shape.of(own.reward_model or LOCAL_REWARD_MODEL).parameters
-            )
-            parts[f"{name}: reward model"] = (weights + 2 * RUNTIME[gpu],) * 2
-    return parts
-
-
-def _capacity(config: RunConfig, gpu: bool) -> float:
-    if gpu:
-        return torch.cuda.get_device_properties(pick_device(config.trainer.device)).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def _is_up(http: httpx.Client, url: str) -> bool:
+    try:
+        return http.get(f"{url}/health").is_success
+    except httpx.TransportError:
+        return False

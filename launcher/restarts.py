@@ -19,4 +19,6 @@ class Restarts:
         return True
 
     def given_up(self, reason: DistaffError) -> DistaffError:
+        if not self._limit:
+            return reason
         return DistaffError(f"{reason}\nIt has been restarted {self._limit} times, which is max_restarts")

@@ -3,12 +3,11 @@
 import json
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 
-from envlib.config import RunConfig, url_of
+from envlib.config import RunConfig
 from envlib.errors import DistaffError
 from envlib.keys import run_token
 from envlib.pretrained import model_folder
@@ -19,19 +18,16 @@ from launcher.environments import load_with_env_files, resolve_environments
 from launcher.progress import Progress
 from launcher.restarts import Restarts
 from launcher.resume import save_config
+from launcher.servers import with_ports
 from launcher.supervisor import Supervisor
 from launcher.team import Team
-from launcher.vllm import find_python
-from server.hosting import listen
 
 WATCH_SECONDS = 0.25
 
 
 def run(name: str, overrides: list[str], run_dir: Path | None) -> None:
     config, source = load_with_env_files(name, overrides), find_config(name)
-    served, starts_servers = _with_ports(config), not config.inference.urls
-    if starts_servers and config.inference.backend == "vllm":
-        served.inference.vllm_python = find_python(config.inference.vllm_python)
+    served, starts_servers = with_ports(config), not config.inference.urls
     envs = resolve_environments(served)
     model_folder(config.required_model())  # one download, before three processes want it
     run_dir = run_dir or Path("runs") / (source.stem + (f"-seed{config.seed}" if config.seed else ""))
@@ -89,19 +85,3 @@ def _status(api: httpx.Client) -> Status | None:
         return Status.model_validate_json(api.get("/v1/status").content)
     except (httpx.TransportError, ValueError):
         return None  # still starting, or dead, which its exit status shows
-
-
-def _with_ports(config: RunConfig) -> RunConfig:
-    """A copy with a free port for each server that has none. A port that is taken is reported now."""
-    served = config.model_copy(deep=True)
-    with ExitStack() as held:
-
-        def take(port: int, host: str) -> int:
-            return held.enter_context(listen(port, host)).getsockname()[1]
-
-        api, own = served.api, served.inference
-        api.port, api.url = take(api.port or 0, api.host), None
-        own.urls = own.urls or [
-            url_of(own.host, take(own.port + n if own.port else 0, own.host)) for n in range(own.servers)
-        ]
-    return served

@@ -1,13 +1,17 @@
 """The servers that `distaff run` owns. It restarts one that dies, or that fails a swap."""
 
 import time
+from contextlib import ExitStack
 
 import httpx
 
+from envlib.config import RunConfig, url_of
 from envlib.errors import DistaffError
 from envlib.labels import FAILED, Label
 from launcher.restarts import Restarts
 from launcher.supervisor import Child, Supervisor
+from launcher.vllm import find_python
+from server.hosting import listen
 
 LOOK_SECONDS = 1
 
@@ -50,6 +54,24 @@ class Servers:
         if len(self._urls) == 1:
             return self._supervisor.start("the inference server", "infer")
         return self._supervisor.start(f"inference server {index}", "infer", str(index))
+
+
+def with_ports(config: RunConfig) -> RunConfig:
+    """A copy with a port for each server. A port that is taken, or a missing vLLM, is reported now."""
+    served = config.model_copy(deep=True)
+    if not config.inference.urls and config.inference.backend == "vllm":
+        served.inference.vllm_python = find_python(config.inference.vllm_python)
+    with ExitStack() as held:
+
+        def take(port: int, host: str) -> int:
+            return held.enter_context(listen(port, host)).getsockname()[1]
+
+        api, own = served.api, served.inference
+        api.port, api.url = take(api.port or 0, api.host), None
+        own.urls = own.urls or [
+            url_of(own.host, take(own.port + n if own.port else 0, own.host)) for n in range(own.servers)
+        ]
+    return served
 
 
 def _label(http: httpx.Client, url: str) -> str | None:

@@ -48,3 +48,10 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 def vocab_size(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
+
+
+def end_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """A model may have several end tokens, and may name them in either place."""
+    listed = model.generation_config.eos_token_id
+    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None)

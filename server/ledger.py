@@ -15,7 +15,6 @@ from pathlib import Path
 
 from envlib.checks import check_shape, check_supported
 from envlib.config import ApiConfig
-from envlib.episode import NO_LOSS
 from envlib.packing import PackedGroup
 from envlib.protocol import EnvInfo, Evaluation, Outcome, Place, TrainerInfo
 from server.errors import HttpError
@@ -240,24 +239,17 @@ class Ledger:
 
     def take(self, task: sqlite3.Row, packed: PackedGroup) -> str | None:
         """Settle an open task with its group. Returns the fault, if that cannot be trained on."""
-        trainer, head, oldest = self.trainer, packed.head, packed.oldest_version()
+        trainer, head = self.trainer, packed.head
         try:
             check_shape(head, packed.arrays, trainer.vocab_size, trainer.route_shape)
             if self.run["atropos"] is None:
                 check_supported(head)
-            if oldest is not None and oldest >= 2**31:
+            if (packed.oldest_version() or 0) >= 2**31:
                 raise ValueError("versions has a number that is too large")
         except ValueError as error:
             self.refuse(task, str(error))
             return str(error)
-        outcome = Outcome(
-            env=task["env"],
-            version=task["version"] if oldest is None else oldest,
-            rewards=list(head.rewards().values()),
-            sampled_tokens=sum(int((mask != NO_LOSS).sum()) for mask in packed.arrays["masks"]),
-            metrics=head.metrics,
-            errors=head.errors,
-        )
+        outcome = packed.outcome(task["env"], task["version"])
         flat = self.env(task["env"])["drop_no_signal"] and not head.has_signal()
         with self.transaction():
             reason = "no_episodes" if not head.scores else "no_signal" if flat else None

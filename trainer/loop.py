@@ -9,7 +9,7 @@ from pathlib import Path
 from envlib.config import RunConfig
 from envlib.errors import DistaffError, Unreachable
 from envlib.pretrained import load_tokenizer, model_folder
-from envlib.protocol import Place, TrainerInfo
+from envlib.protocol import Batch, Place, TrainerInfo
 from envlib.rundir import checkpoint_path, checkpoint_step, exclusive, list_checkpoints
 from modellib.heap import release_free_memory
 from modellib.loading import vocab_size
@@ -113,9 +113,8 @@ class Training:
             trained = time.monotonic()
             self.step, self._places = self.step + 1, batch.places
             evaluate = self.step % config.eval_every == 0 or self.step == config.steps
-            self._hand_over(
-                metrics | {"time/wait": leased - began, "time/train": trained - leased}, evaluate, began
-            )
+            metrics |= {"time/wait": leased - began, "time/train": trained - leased}
+            self._hand_over(batch, metrics, evaluate, began)
             if evaluate:
                 self._evaluate()
             if self.step % config.checkpoint_every == 0:
@@ -138,21 +137,21 @@ class Training:
         self._publisher.may_cut = not self._api.status().atropos_envs
         return self._publisher.publish(self.step)
 
-    def _hand_over(self, metrics: dict[str, float], evaluate: bool, began: float) -> None:
+    def _hand_over(self, batch: Batch, metrics: dict[str, float], evaluate: bool, began: float) -> None:
         """If no server takes the weights the run ends, but the step itself is sound, and is kept."""
         try:
             metrics |= self._publish()
             self._api.published(self.step, evaluate)
         except (DistaffError, Stopped):
-            self._record(metrics, began)
+            self._record(batch, metrics, began)
             self.save()
             raise
-        self._record(metrics, began)
+        self._record(batch, metrics, began)
 
-    def _record(self, metrics: dict[str, float], began: float) -> None:
+    def _record(self, batch: Batch, metrics: dict[str, float], began: float) -> None:
         seconds = time.monotonic() - began
         speed = {"time/step": seconds, "train/tokens_per_second": metrics["train/sampled_tokens"] / seconds}
-        self._metrics.record(self.step, metrics | speed)
+        self._metrics.record(self.step, metrics | speed, batch.groups)
         log.info("step %d: reward %.3f, %.1f s", self.step, metrics["train/reward"], seconds)
 
     def _evaluate(self) -> None:

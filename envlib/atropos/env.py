@@ -19,6 +19,7 @@ from envlib.episode import NO_LOSS
 from envlib.errors import DistaffError, first_line
 from envlib.files import write_text
 from envlib.group import ATROPOS_KEYS, is_number
+from envlib.hangs import time_limit
 from envlib.rows import Item
 
 log = logging.getLogger("distaff")
@@ -172,7 +173,7 @@ class BaseEnv(core.BaseEnv):
 
     # What the driver calls.
 
-    def _follow(self, name: str, run_dir: str, version: int, final_step: int) -> None:
+    def _driver_news(self, name: str, run_dir: str, version: int, final_step: int) -> None:
         if self._saved_step is None:
             self.wandb_prepend, self.checkpoint_dir, self.curr_step = name, run_dir, final_step
             if final_step:
@@ -181,11 +182,11 @@ class BaseEnv(core.BaseEnv):
             self.save_checkpoint(final_step)
         self._saved_step, self.curr_step = final_step, max(self.curr_step, version)
 
-    async def _collect(self, item: Item) -> tuple[Any, list[Item]]:
+    async def _driver_collect(self, item: Item) -> tuple[Any, list[Item]]:
         if item is None:
             return None, []
         try:
-            async with self._slots, asyncio.timeout(max(0, self.config.worker_timeout) or None):
+            async with self._slots, time_limit(self.config.worker_timeout):
                 found, backlog = await self.collect_trajectories(item)
                 found = await self.postprocess_histories(found) if found else None
         finally:
@@ -205,7 +206,7 @@ class BaseEnv(core.BaseEnv):
         free_form = kept.keys() & {"messages", "overrides", "group_overrides", "generation_params"}
         return kept | {key: to_jsonable_python(kept[key], fallback=str) for key in free_form}
 
-    async def _report(self) -> None:
+    async def _driver_log(self) -> None:
         """Atropos calls it only after a step's worth of groups, so it may fail on one alone."""
         try:
             await self.wandb_log({})

@@ -53,7 +53,7 @@ async def _work(driver: Driver, api: Service, jobs: asyncio.TaskGroup, progress:
             env=driver.name, tickets=list(sampling), evaluating=max(evaluating, default=None), epoch=epoch
         )
         work = Work.model_validate_json((await api.acall("/v1/work", request)).content)
-        driver.env._follow(driver.name, run_dir, work.version, work.final_step)
+        driver.env._driver_news(driver.name, run_dir, work.version, work.final_step)
         if work.finished is not None:
             return work.finished
         if work.epoch != epoch and (begun := [*sampling.values(), *evaluating.values()]):

@@ -4,7 +4,6 @@ import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from fastapi import FastAPI
@@ -12,7 +11,7 @@ from fastapi import FastAPI
 from envlib.config import ServerConfig, url_of
 from envlib.errors import DistaffError
 from envlib.pretrained import load_tokenizer
-from modellib.loading import load_model, pick_device, pick_dtype, vocab_size
+from modellib.loading import end_ids, load_model, pick_device, pick_dtype, vocab_size
 from modellib.reach import kv_budget
 from server.hosting import new_app, run_app
 from server.inference.completions import Completions
@@ -60,7 +59,7 @@ def load(name: str, config: ServerConfig, routes: bool = False) -> Completions:
         source=str(folder.resolve()) if folder.is_dir() else name,
         context=config.max_model_len or stated or UNSTATED_CONTEXT,
         vocab_size=vocab_size(model),
-        end_ids=_end_ids(model, tokenizer),
+        end_ids=end_ids(model, tokenizer),
     )
 
 
@@ -73,10 +72,3 @@ def build_app(completions: Completions, config: ServerConfig | None = None) -> F
     app.post("/generate")(completions.generate)
     app.include_router(control_routes(completions))
     return app
-
-
-def _end_ids(model: Any, tokenizer: Any) -> frozenset[int]:
-    """A model may have several end tokens, and may name them in either place."""
-    listed = model.generation_config.eos_token_id
-    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
-    return frozenset(token for token in ids if token is not None)

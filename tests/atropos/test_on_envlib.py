@@ -158,6 +158,6 @@ def test_its_state_comes_back_from_the_last_checkpoint_that_the_trainer_has(tmp_
 
     before, after = Counting(BaseEnvConfig()), Counting(BaseEnvConfig())
     for step in (0, 2, 6):
-        before._follow("c", str(tmp_path), step, step)
-    after._follow("c", str(tmp_path), 4, 4)
+        before._driver_news("c", str(tmp_path), step, step)
+    after._driver_news("c", str(tmp_path), 4, 4)
     assert (after.iter, after.curr_step) == (20, 4)

@@ -1,73 +1,96 @@
+"""`distaff doctor` on environments that are broken for the purpose."""
+
+import shutil
+from typing import Literal
+
 import pytest
-import transformers
 
-from envlib.config import TrainerConfig
-from envlib.errors import DistaffError
-from envlib.settings import load_config
+from envlib import BaseEnv, BaseEnvConfig, DistaffError, Episode
+from envlib.config import RunConfig
 from launcher.doctor import doctor
-from tests.support import DISTAFF, finished, save_tiny, tuned_model
-from tests.trainer.test_long import group_of_length, peak_bytes
-from trainer.footprint import Shape, step_bytes
+from tests.support import embedded, free_port, save_tiny
 
-KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": True}
-QWEN2 = {"model_type": "qwen2", "vocab_size": 152064}
-# The published shapes, and the published counts of parameters that confirm them.
-MODELS = {
-    "Qwen/Qwen3-4B": (QWEN3, (2560, 9728, 36, 32, 8), 4.02e9),
-    "Qwen/Qwen3-1.7B": (QWEN3, (2048, 6144, 28, 16, 8), 1.72e9),
-    "Qwen/Qwen2.5-7B-Instruct": (QWEN2, (3584, 18944, 28, 28, 4), 7.62e9),
-}
+Fault = Literal["none", "flat", "cut", "crash", "long", "leak", "length"]
 
 
-def recipe_of(name, folder, *overrides):
-    kind, sizes, count = MODELS[load_config(name).model]
-    transformers.AutoConfig.for_model(**kind, **dict(zip(KEYS, sizes, strict=True))).save_pretrained(folder)
-    assert Shape.of(str(folder)).parameters == pytest.approx(count, rel=2e-3)
-    reward = [f"env.reward_model={folder}"] if name.startswith("punchline") else []
-    return load_config(name, [f"model={folder}", *reward, *overrides])
+class Config(BaseEnvConfig):
+    fault: Fault = "none"
+
+
+class Broken(BaseEnv):
+    env_config_cls = Config
+
+    def tasks(self, split):
+        first = 0 if split == "train" else 99 if self.config.fault == "leak" else 100
+        return [{"id": f"{split}-{n}", "text": f"task {n}"} for n in range(first, first + 100)]
+
+    async def rollout(self, task, policy):
+        fault = self.config.fault
+        prompt = "long " * 3000 if fault == "long" and task["id"][-1] in "02468" else task["text"]
+        reply = await policy.chat(
+            prompt, max_tokens=1 if fault == "cut" else 12, stop=list("aeiou0123456789")
+        )
+        if fault == "crash" and reply.token_ids[0] % 4 == 0:
+            raise KeyError("answer")
+        rewards = {
+            "flat": 1,
+            "cut": reply.token_ids[0] * (reply.finish_reason == "stop"),
+            "length": len(reply.text),
+        }
+        return Episode(reward=rewards.get(fault, reply.token_ids[0] % 3))
+
+
+def report(model, url, capsys, **env):
+    """The faults that it names, and all that it says."""
+    values = {"model": model, "inference": {"urls": [url]}, "trainer": {"device": "cpu"}}
+    try:
+        doctor(RunConfig(**values, env={"type": f"{__file__}:Broken"} | env), None, None, groups=6)
+        faults = []
+    except DistaffError as error:
+        faults = str(error).rpartition(": ")[2].split(", ")
+    return faults, " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(
-    ("name", "gib"),
-    [("memagent-4b", 79), ("longproc-7b-grpo", 44), ("longproc-7b-rloo", 44), ("punchline-1.7b", 44)],
-)
-def test_each_gpu_recipe_fits_its_card_with_the_sampler(name, gib, tmp_path, capsys):
-    doctor(recipe_of(name, tmp_path), gib, None)
-    report = capsys.readouterr().out
-    assert "inference server 0" in report
-    assert ("reward model" in report) == name.startswith("punchline")
-    assert "It should fit" in report
-
-
-@pytest.mark.parametrize(
-    ("change", "advice"),
+    ("fault", "topics", "words"),
     [
-        ("trainer.lora_rank=0", "set trainer.lora_rank"),
-        ("trainer.gradient_checkpointing=false", "set trainer.gradient_checkpointing"),
-        ("inference.colocate=false", "set inference.colocate"),
-        ("inference.memory_share=0.35", "Raise inference.memory_share"),
-        ("inference.memory_share=0.8", "Lower inference.memory_share"),
+        ("none", [], "No fault was found"),
+        ("flat", ["rewards"], "6 of 6 groups have no signal"),
+        ("cut", ["length limit"], "Raise env.max_tokens"),
+        ("crash", ["errors"], "KeyError: 'answer'"),
+        ("long", ["prompts"], "raise inference.max_model_len"),
+        (
+            "leak",
+            ["held-out tasks"],
+            "1 of 100 are in both training and evaluation, such as {'text': 'task 99'}",
+        ),
+        ("length", ["reward and length"], "follows length alone"),
     ],
 )
-def test_a_recipe_that_does_not_fit_is_told_what_to_change(change, advice, tmp_path):
-    with pytest.raises(DistaffError, match=advice):
-        doctor(recipe_of("longproc-7b-grpo", tmp_path, change), 44, None)
+def test_each_fault_of_an_environment_is_named_and_no_other(
+    tiny_folder, inference_url, capsys, fault, topics, words
+):
+    faults, said = report(tiny_folder, inference_url, capsys, fault=fault)
+    assert (faults, words in said) == (topics, True), said
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
-@pytest.mark.parametrize("settings", [{}, {"gradient_checkpointing": True}, {"dtype": "bfloat16"}])
-def test_the_estimate_of_a_step_is_near_what_it_allocates(kind, settings, tmp_path):
-    shape = {"num_hidden_layers": 8, "intermediate_size": 256}
-    settings = {"micro_batch_tokens": 512} | settings
-    measured = peak_bytes([group_of_length(500, [1, 256])], tuned_model(kind, **shape), **settings)
-    parts = step_bytes(Shape.of(save_tiny(tmp_path, kind, **shape)), TrainerConfig(**settings), False, 500)
-    del parts["keys and values of a long pass"]  # this pass has one chunk
-    assert 0.9 < sum(parts.values()) / measured < 1.35
+def test_a_server_that_is_away_or_holds_other_weights_is_named(tiny_folder, tmp_path, capsys):
+    assert report(tiny_folder, f"http://127.0.0.1:{free_port()}", capsys)[0] == ["servers"]
+    with embedded(save_tiny(tmp_path / "other", seed=1)) as url:
+        assert report(tiny_folder, url, capsys)[0] == ["gap"]
 
 
-def test_the_command_reports_on_this_machine(config):
-    status, output = finished(DISTAFF, "doctor", config, cwd=config.parent.parent)
-    assert (status, "this machine" in output, "trainer: activations" in output) == (0, True, True), output
-    status, output = finished(DISTAFF, "doctor", config, "--gpu-gib", "0")
-    assert (status, "--gpu-gib" in output) == (2, True)
+def test_another_tokenizer_is_named(tiny_folder, inference_url, tmp_path, capsys):
+    other = shutil.copytree(tiny_folder, tmp_path / "other")
+    (other / "tokenizer.json").write_text(
+        (other / "tokenizer.json").read_text().replace("<start>", "<begin>")
+    )
+    assert report(tiny_folder, inference_url, capsys, tokenizer_name=str(other))[0] == ["tokenizer"]
+
+
+@pytest.mark.parametrize("template", ["", "<start>assistant\n"])
+def test_a_chat_template_that_is_missing_or_drops_the_prompt_is_named(tmp_path, capsys, template):
+    folder = save_tiny(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with embedded(folder) as url:
+        assert report(folder, url, capsys)[0][0] == "chat template"

@@ -86,6 +86,7 @@ def test_stale_batches_mixed_environments_skips_and_wandb(config):
     assert {"eval/toy/reward", "eval/long/reward"} <= lines[-1].keys()
     (dump,) = (config.parent / "run").glob("wandb/offline-run-*/*.wandb")
     assert b"train/logprob_gap" in dump.read_bytes()
+    assert list(dump.parent.rglob("rollouts*.table.json"))
     files = [path for path in (config.parent / "run").rglob("*") if path.is_file()]
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
 

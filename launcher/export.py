@@ -1,0 +1,58 @@
+"""`distaff export`: a checkpoint as a folder that `from_pretrained` and vLLM load."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from envlib.errors import DistaffError
+from envlib.rundir import checkpoint_path, checkpoint_step, list_checkpoints
+from modellib.loading import load_model
+from trainer.checkpoints import OPTIMIZER, RANDOM
+from trainer.integrity import STATE, damage, read_state
+
+
+def export(run_dir: Path, out: Path, step: int | None, merge: bool, dtype: str) -> None:
+    checkpoint = _choose(run_dir, step)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise DistaffError(f"{out} is there already. Name a new folder, or an empty one")
+    state = read_state(checkpoint)
+    stays_adapter = bool(state.get("lora")) and not merge
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+        folder, unwanted = Path(scratch, "model"), [OPTIMIZER, RANDOM, STATE]
+        if stays_adapter or (dtype == "float32" and not state.get("lora")):
+            shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(*unwanted))
+        else:
+            weights = ["*.safetensors*", "adapter_config.json", "README.md"]
+            shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(*unwanted, *weights))
+            model = load_model(
+                state["model"] if state.get("lora") else str(checkpoint), torch.device("cpu"), torch.float32
+            )
+            if state.get("lora"):
+                from peft import PeftModel
+
+                model = PeftModel.from_pretrained(model, str(checkpoint)).merge_and_unload()
+            model.to(getattr(torch, dtype)).save_pretrained(folder)
+        out.mkdir(exist_ok=True)
+        for path in folder.iterdir():
+            path.rename(out / path.name)
+    kind = (
+        f"a LoRA adapter for {state['model']}. --merge would write a whole model"
+        if stays_adapter
+        else f"a model in {dtype}"
+    )
+    print(f"{out} has step {state['step']}, as {kind}")
+
+
+def _choose(run_dir: Path, step: int | None) -> Path:
+    if not (found := list_checkpoints(run_dir)):
+        raise DistaffError(f"{run_dir} has no checkpoint. Name the directory of a run that has saved one")
+    checkpoint = found[-1] if step is None else checkpoint_path(run_dir, step)
+    steps = ", ".join(str(checkpoint_step(path)) for path in found)
+    if checkpoint not in found:
+        raise DistaffError(f"{run_dir} has no checkpoint of step {step}. It has: {steps}")
+    if fault := damage(checkpoint):
+        raise DistaffError(f"{checkpoint} is damaged ({fault}). Pick another with --step: {steps}")
+    return checkpoint

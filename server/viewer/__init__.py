@@ -1,0 +1,1 @@
+"""`distaff view`: a web page of a run, or of a `process` dump."""

@@ -1,0 +1,123 @@
+"""The viewer's routes. All are GETs, and none changes anything."""
+
+import logging
+import threading
+import webbrowser
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.staticfiles import StaticFiles
+
+from envlib.config import loopback_url
+from envlib.errors import DistaffError
+from envlib.group import ScoredDataGroup
+from envlib.pretrained import load_tokenizer
+from envlib.protocol import Count
+from server.errors import HttpError
+from server.hosting import listen, new_app, run_app
+from server.viewer.episodes import Json, Reader
+from server.viewer.index import Filter, Index
+from server.viewer.sources import DumpSource, RunSource, Source
+
+log = logging.getLogger("distaff")
+
+PAGE = Path(__file__).parent / "page"
+MOST_POINTS = 600
+# Model text is put in as text. Should that ever slip, the browser still runs no script but our own files.
+POLICY = "default-src 'self'; img-src data:; object-src 'none'; base-uri 'none'; frame-ancestors 'none'"
+
+
+class Viewer:
+    def __init__(self, path: Path, tokenizer: str | None = None) -> None:
+        self._path, self._tokenizer_name = path, tokenizer
+        self._source: Source = RunSource(path) if path.is_dir() else DumpSource(path)
+        self.index = Index(self._source)
+        self._loading = threading.Lock()
+        self._reader: Reader | None = None
+        self._notice = ""
+        self._group = lru_cache(maxsize=4)(self._read_group)
+
+    def app(self) -> FastAPI:
+        app = new_app("Distaff viewer", 422, 1, "nothing: the viewer takes no body")
+        app.middleware("http")(_with_policy)
+        app.exception_handler(DistaffError)(lambda _, error: HttpError(409, str(error)).response())
+        app.get("/api/summary")(self.summary)
+        app.get("/api/groups")(self.groups)
+        app.get("/api/groups/{number}")(self.group)
+        app.get("/api/groups/{number}/{episode}")(self.episode)
+        app.mount("/", StaticFiles(directory=PAGE, html=True))
+        return app
+
+    def summary(self) -> Json:
+        lines = self._source.metrics()
+        return {
+            "name": self._path.resolve().name,
+            "model": self._source.model(),
+            "step": lines[-1]["step"] if lines else None,
+            "curves": curves(lines),
+            "totals": self.index.totals(),
+            "sampling": self._source.sampling(),
+            "reading": not self.index.caught_up,
+            "notice": self.index.trouble or self._notice,
+        }
+
+    def groups(self, wanted: Annotated[Filter, Query()]) -> Json:
+        return self.index.find(wanted)
+
+    def group(self, number: Count) -> Json:
+        return self.reader().outline(self._group(number))
+
+    def episode(self, number: Count, episode: Count) -> list[Json]:
+        return self.reader().turns(self._group(number), episode)
+
+    def reader(self) -> Reader:
+        with self._loading:
+            if self._reader is None:
+                try:
+                    self._reader = Reader(load_tokenizer(self._tokenizer_name or self._source.model() or "."))
+                except DistaffError as error:
+                    self._notice = f"Tokens are shown as ids. Give --tokenizer NAME to read them ({error})"
+                    self._reader = Reader(None)
+        return self._reader
+
+    def _read_group(self, number: int) -> ScoredDataGroup:
+        if (group := self._source.group(number)) is None:
+            raise HttpError(
+                404, "This group has no tokens: it was refused, or api.keep_steps has deleted them."
+            )
+        return group
+
+
+def curves(lines: list[dict[str, float]]) -> dict[str, list[tuple[float, float]]]:
+    """Each metric's steps and values. In a long run, neighbours are averaged."""
+    series: dict[str, list[tuple[float, float]]] = {}
+    for line in lines:
+        for name in line.keys() - {"step", "format"}:
+            series.setdefault(name, []).append((line["step"], line[name]))
+    for name, points in series.items():
+        width = -(-len(points) // MOST_POINTS)
+        runs = (points[start : start + width] for start in range(0, len(points), width))
+        series[name] = [(run[-1][0], sum(value for _, value in run) / len(run)) for run in runs]
+    return series
+
+
+async def _with_policy(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Any:
+    response = await answer(request)
+    response.headers.update(
+        {"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+    )
+    return response
+
+
+def view(path: Path, port: int | None, tokenizer: str | None, open_browser: bool) -> None:
+    viewer = Viewer(path, tokenizer)
+    with listen(port or 0) as listener:
+        url = loopback_url(listener.getsockname()[1])
+        print(f"{path} is at {url}. Ctrl-C stops the viewer, and not a run", flush=True)
+        threading.Thread(target=viewer.reader, daemon=True).start()  # transformers takes seconds to import
+        if open_browser:
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        run_app(viewer.app(), listener)

@@ -1,0 +1,48 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import wandb
+
+from envlib.config import RunConfig
+from envlib.rundir import read_metrics
+from tests.support import group_of
+from trainer.metrics import MetricsLog
+
+CONFIG = RunConfig(wandb={"project": "test", "table_every": 2})
+
+
+def record(folder, steps=1):
+    group, metrics = group_of([0, 1]), MetricsLog(folder, 0, CONFIG)
+    group.messages = [
+        [{"role": "user", "content": "q"}, {"role": "assistant", "content": said}] for said in "ab"
+    ]
+    for step in range(1, steps + 1):
+        metrics.record(step, {"train/reward": 0.5}, [group])
+    metrics.close()
+
+
+def run_with(**methods):
+    return SimpleNamespace(
+        **dict.fromkeys(["define_metric", "log", "finish"], lambda *_, **__: None) | methods
+    )
+
+
+def test_tables_of_rollouts_go_with_the_numbers(tmp_path, monkeypatch):
+    logged = []
+    monkeypatch.setattr(wandb, "init", lambda **_: run_with(log=logged.append))
+    record(tmp_path, steps=3)
+    assert ["rollouts" in line for line in logged] == [True, False, True]
+    assert logged[0]["rollouts"].data == [[1, "toy", "0", 0, 0, "q", "a"], [1, "toy", "0", 1, 1, "q", "b"]]
+
+
+@pytest.mark.parametrize("part", ["import", "init", "log", "finish"])
+def test_its_failure_is_said_once_and_stops_nothing(tmp_path, monkeypatch, caplog, part):
+    def fail(*_, **__):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(wandb, "init", fail if part == "init" else lambda **_: run_with(**{part: fail}))
+    if part == "import":
+        monkeypatch.setitem(sys.modules, "wandb", None)
+    record(tmp_path, steps=2)
+    assert ([one.levelname for one in caplog.records].count("WARNING"), len(read_metrics(tmp_path))) == (1, 2)

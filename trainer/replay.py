@@ -1,0 +1,86 @@
+"""Training on a dump of `process`, with no sampler, API or environment: the trainer alone, repeatably."""
+
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from envlib.config import RunConfig
+from envlib.dumps import read_dump
+from envlib.errors import DistaffError
+from envlib.packing import PackedGroup
+from envlib.pretrained import load_tokenizer
+from envlib.protocol import Batch
+from envlib.rundir import STORE, exclusive
+from modellib.loading import vocab_size
+from trainer import checkpoints
+from trainer.crew import dismiss, follow, lead
+from trainer.integrity import last_good
+from trainer.learner import Learner
+from trainer.lora import lora_settings
+from trainer.memory import explaining_out_of_memory
+from trainer.metrics import MetricsLog, batch_metrics
+from trainer.ranks import joined
+from trainer.seat import Seat
+
+log = logging.getLogger("distaff")
+
+
+def replay(config: RunConfig, dump: Path, run_dir: Path, seat: Seat | None) -> None:
+    """It goes through the file once, or for `trainer.steps`. The same command resumes."""
+    name, own = config.required_model(), config.trainer
+    next(read_dump(dump), None)  # a wrong file is reported before the model is loaded
+    if (run_dir / STORE).exists():
+        raise DistaffError(f"{run_dir} holds a run that samples. Give another --run-dir")
+    with joined(own, seat) as ranks, explaining_out_of_memory(config):
+        if ranks.rank:
+            return follow(config, ranks)
+        with exclusive(run_dir, "trainer"):
+            latest, tokenizer = last_good(run_dir), load_tokenizer(name)
+            step = saved = checkpoints.read_step(latest, name, lora_settings(own)) if latest else 0
+            learner = lead(config, ranks, latest)
+            with closing(MetricsLog(run_dir, step, config)) as metrics:
+                for batch in itertools.islice(_batches(dump, learner), step, own.steps):
+                    began, step = time.monotonic(), batch.step
+                    line = batch_metrics(batch) | learner.step(batch.groups, step - 1)
+                    metrics.record(step, line | {"time/step": time.monotonic() - began})
+                    log.info(
+                        "step %d: loss %.4g, gradient norm %.4g",
+                        step,
+                        line.get("train/loss", 0),
+                        line.get("train/grad_norm", 0),
+                    )
+                    if step % own.checkpoint_every == 0:
+                        checkpoints.save(run_dir, saved := step, name, learner, tokenizer)
+                        checkpoints.prune(run_dir, own.keep_checkpoints)
+            if step > saved:
+                checkpoints.save(run_dir, step, name, learner, tokenizer)
+                checkpoints.prune(run_dir, own.keep_checkpoints)
+        dismiss(ranks)
+    if not step:
+        raise DistaffError(f"{dump} has no group whose rewards differ, so there is nothing to learn from")
+    log.info("%d steps are done. The run is in %s", step, run_dir)
+
+
+def _batches(dump: Path, learner: Learner) -> Iterator[Batch]:
+    """A group of equal rewards is counted with its step, and left out. The last batch may be short."""
+    batch, routers = Batch(step=1, outcomes=[], groups=[]), learner.routers
+    for line, _, group in read_dump(dump):
+        try:
+            group.check(vocab_size(learner.model), routers.shape if routers else None)
+        except ValueError as error:
+            raise DistaffError(f"{dump}, line {line}: {error}. Is the dump of another model?") from None
+        outcome = PackedGroup.of(group).outcome(group.env or "dump", 0)
+        batch.outcomes.append(
+            outcome.model_copy(update={"dropped": None if group.has_signal() else "no_signal"})
+        )
+        batch.groups += [group] if group.has_signal() else []
+        if len(batch.groups) == learner.config.groups_per_step:
+            yield batch
+            batch = Batch(step=batch.step + 1, outcomes=[], groups=[])
+    if batch.groups:
+        yield batch
+    elif batch.outcomes:
+        log.info("the last %d groups have equal rewards, and are left out", len(batch.outcomes))
