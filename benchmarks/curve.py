@@ -1,4 +1,4 @@
-"""Plot the learning curves of runs from their `metrics.jsonl`."""
+"""Plot the learning curves of one environment's runs from their `metrics.jsonl`."""
 
 import argparse
 from pathlib import Path
@@ -9,27 +9,32 @@ from matplotlib.ticker import MaxNLocator
 from envlib.rundir import CONFIG, read_metrics
 from envlib.settings import load_config
 
-PANELS = {"train/reward": "Training reward, sampled", "eval/memagent/reward": "Held-out accuracy, greedy"}
+PANELS = {"train": "Training reward, sampled", "eval": "Held-out reward, greedy, ± one standard error"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("env", help="the environment's name, such as memagent")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--out", type=Path, default=Path("docs/demo.png"))
+    parser.add_argument("--out", type=Path, help="default: docs/ENV.png")
     args = parser.parse_args()
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    for panel, (key, title) in zip(panels, PANELS.items(), strict=True):
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True)
+    for panel, (split, title) in zip(panels, PANELS.items(), strict=True):
+        key = f"{split}/{args.env}/reward"
         for run in args.runs:
-            points = [(line["step"], line[key]) for line in read_metrics(run) if key in line]
+            lines = [line for line in read_metrics(run) if key in line]
+            steps, rewards, errors = (
+                [one.get(name, 0) for one in lines] for name in ("step", key, f"{key}_stderr")
+            )
             label = f"seed {load_config(str(run / CONFIG)).seed}"
-            panel.plot(*zip(*points, strict=True), marker="o", markersize=4, label=label)
-        panel.set(title=title, xlabel="step", ylim=(0, 1.05))
+            panel.errorbar(steps, rewards, errors, marker="o", markersize=3, label=label)
+        panel.set(title=title, xlabel="step")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(axis="y", alpha=0.3)
     panels[-1].legend(frameon=False, loc="lower right")
-    figure.savefig(args.out, dpi=110)
+    figure.savefig(args.out or f"docs/{args.env}.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ class InferenceClient:
         if failure:
             self.pool.set_aside(server, failure)
         elif label and piece.finish_reason == CUT:
-            await server.outlast(label)
+            await server.wait_for_new_label(label)
         return piece
 
     def _budget(self, prompt_ids: list[int], max_tokens: int) -> int:

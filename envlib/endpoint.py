@@ -54,11 +54,8 @@ async def recording_url(policy: "Policy") -> AsyncIterator[str]:
 
     An agent may well catch the error and give up, and its score would then be the error's, not the model's.
     """
-    base, failures, context = (
-        f"/{secrets.token_urlsafe(16)}/v1",
-        list[Exception](),
-        contextvars.copy_context(),
-    )
+    base, context = f"/{secrets.token_urlsafe(16)}/v1", contextvars.copy_context()
+    failures: list[Exception] = []
 
     async def create(request: Request) -> Response:
         try:
@@ -115,10 +112,8 @@ async def _sample(policy: "Policy", asked: _Request) -> list[Completion]:
     }
     if asked.messages is None and asked.prompt is None:
         raise ValueError("a request needs messages, or a prompt")
-    chat, tools = (
-        list(map(_plain, asked.messages or [])),
-        [] if asked.tool_choice == "none" else asked.tools or [],
-    )
+    chat = list(map(_plain, asked.messages or []))
+    tools = [] if asked.tool_choice == "none" else asked.tools or []
     calls = (
         policy.chat(chat, tools=tools, **limits) if chat else policy.complete(asked.prompt or "", **limits)
         for _ in range(asked.n or 1)
@@ -152,11 +147,10 @@ def _answer(asked: _Request, replies: list[Completion]) -> Response:
             | said
         )
     given, sampled = len(replies[0].prompt_ids), sum(len(reply.token_ids) for reply in replies)
+    kind = "chat.completion.chunk" if asked.stream else "chat.completion"
     body = {
         "id": secrets.token_hex(12),
-        "object": "text_completion"
-        if not asked.messages
-        else "chat.completion" + ".chunk" * bool(asked.stream),
+        "object": kind if asked.messages else "text_completion",
         "created": int(time.time()),
         "model": asked.model,
         "choices": choices,

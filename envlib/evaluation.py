@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 from envlib.bars import bar
@@ -53,8 +53,10 @@ async def play_all(
     if not scored:
         raise DistaffError(f"all {len(tasks)} held-out tasks failed. The first: {errors[0]}")
     counts = {"tasks": len(scored), "errors": len(errors)}
-    reward = fmean(episode.reward or 0.0 for episode in scored.values())
-    return mean_metrics(episode.metrics for episode in scored.values()) | {"reward": reward} | counts
+    rewards = [episode.reward or 0.0 for episode in scored.values()]
+    noise = {"reward_stderr": stdev(rewards) / len(rewards) ** 0.5} if len(rewards) > 1 else {}
+    metrics = mean_metrics(episode.metrics for episode in scored.values())
+    return metrics | {"reward": fmean(rewards)} | noise | counts
 
 
 def scores(episode: Episode) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -116,7 +116,7 @@ async def time_limit(seconds: float) -> AsyncIterator[None]:
 
 
 @contextlib.contextmanager
-def _watched(attempt: _Attempt) -> Any:
+def _watched(attempt: _Attempt) -> Iterator[None]:
     """Signals reach only the main thread, which is where every command has its loop."""
     if threading.current_thread() is not threading.main_thread():
         yield

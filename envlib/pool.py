@@ -60,7 +60,7 @@ class Server:
             raise found
         return found
 
-    async def outlast(self, label: Label) -> None:
+    async def wait_for_new_label(self, label: Label) -> None:
         """A swap cuts replies just before it changes the label, which must not be read in between."""
         deadline = time.monotonic() + RELABEL_SECONDS
         with contextlib.suppress(*FAILURES):

@@ -27,9 +27,8 @@ class ScriptedPolicy(Policy):
     async def _sample(
         self, ids: list[int], as_text: dict[str, Any], max_tokens: int | None, stop: str | Sequence[str]
     ) -> Completion:
-        self.prompts.append(
-            chat := as_text.get("messages") or [{"role": "user", "content": as_text["prompt"]}]
-        )
+        chat = as_text.get("messages") or [{"role": "user", "content": as_text["prompt"]}]
+        self.prompts.append(chat)
         given = self._replies
         text = given if isinstance(given, str) else given(chat) if callable(given) else next(given, None)
         if text is None:

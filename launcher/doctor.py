@@ -24,7 +24,7 @@ from envlib.labels import Label
 from envlib.pretrained import encode, load_tokenizer, model_folder
 from launcher import findings
 from launcher.environments import Environment, resolve_environments
-from launcher.estimate import report_memory
+from launcher.estimate import could_start, report_memory
 from launcher.findings import Finding
 from launcher.restarts import Restarts
 from launcher.servers import Servers, with_ports
@@ -43,6 +43,9 @@ _STYLES = {"ok": "green", "note": "yellow", "FAULT": "bold red"}
 
 def doctor(config: RunConfig, gpu_gib: float | None, tokens: int | None, groups: int = 0) -> None:
     """With no groups it only estimates memory. It changes no server's weights, and writes no run."""
+    if groups > 0 and not could_start(config):
+        print("No group is tried, since the models alone are too large for this machine.")
+        groups = 0
     if groups < 1:
         return report_memory(config, gpu_gib, tokens)
     trial = Trial(config, groups)
@@ -61,11 +64,8 @@ def doctor(config: RunConfig, gpu_gib: float | None, tokens: int | None, groups:
 
 class Trial:
     def __init__(self, config: RunConfig, groups: int) -> None:
-        self._config, self._starts_servers, self._groups = (
-            with_ports(config),
-            not config.inference.urls,
-            groups,
-        )
+        self._config, self._groups = with_ports(config), groups
+        self._starts_servers = not config.inference.urls
         self._console = Console(highlight=False, markup=False, emoji=False)
         self.faults: list[str] = []
         self.longest_row = 0
@@ -148,17 +148,14 @@ class Trial:
         driver = Driver(env, self._config.seed, OFFLINE_PATIENCE)
         try:
             await driver.start()
-            tried = [
-                one for some in await asyncio.gather(*map(driver.groups, range(self._groups))) for one in some
-            ]
+            by_task = await asyncio.gather(*map(driver.groups, range(self._groups)))
         except PromptTooLong as error:
             return [Finding("FAULT", "prompts", f"They are too long: {error}.")]
         except DistaffError as error:
             return [Finding("FAULT", "start", f"{error}.")]
-        scored, ends = (
-            [group for group in tried if group.tokens],
-            end_ids(self._learner.model, self._tokenizer),
-        )
+        tried = [group for groups in by_task for group in groups]
+        scored = [group for group in tried if group.tokens]
+        ends = end_ids(self._learner.model, self._tokenizer)
         self.longest_row = max([self.longest_row, *(len(row) for group in scored for row in group.tokens)])
         own_hook = env._overrides("get_next_item") or env._overrides("evaluate")
         found = [

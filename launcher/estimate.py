@@ -41,7 +41,7 @@ class Estimate:
 
 
 def report_memory(config: RunConfig, gpu_gib: float | None, tokens: int | None) -> None:
-    gpu = gpu_gib is not None or (config.trainer.device != "cpu" and torch.cuda.is_available())
+    gpu = gpu_gib is not None or _has_gpu(config)
     capacity = gpu_gib * GIB if gpu_gib else _capacity(config, gpu)
     shape = Shape.of(config.required_model())
     context = getattr(shape.config, "max_position_embeddings", None) or UNSTATED_CONTEXT
@@ -71,6 +71,13 @@ def report_memory(config: RunConfig, gpu_gib: float | None, tokens: int | None) 
     console.print("It should fit.")
 
 
+def could_start(config: RunConfig) -> bool:
+    """Whether the processes fit this machine before the first step."""
+    gpu = _has_gpu(config)
+    capacity = _capacity(config, gpu)
+    return estimate(config, Shape.of(config.required_model()), gpu, capacity, 1).totals[0] <= capacity
+
+
 def estimate(config: RunConfig, shape: Shape, gpu: bool, capacity: float, tokens: int) -> Estimate:
     own, copies = config.inference, 1 if gpu else config.trainer.ranks
     lasting = lasting_bytes(shape, config.trainer, gpu) | {"runtime": RUNTIME[gpu]}
@@ -79,28 +86,31 @@ def estimate(config: RunConfig, shape: Shape, gpu: bool, capacity: float, tokens
         f"trainer: {name}": (0, size * copies)
         for name, size in step_bytes(shape, config.trainer, gpu, tokens).items()
     }
-    size, cached_tokens = number_bytes(own.dtype, gpu), None
+    rooms = []
     for server in range(0 if own.urls else own.servers):
-        cache = own.kv_cache_gib and own.kv_cache_gib * GIB
-        weights = size * shape.parameters / own.tensor_parallel
-        if gpu and own.backend == "vllm":
-            cache = cache or memory_share(config, server) * capacity - weights - VLLM_WORKSPACE
-            room = cache * own.tensor_parallel / (size * shape.cached)
-            cached_tokens = min(room, cached_tokens or room)
-            awake = weights + cache + VLLM_WORKSPACE
-        else:
-            awake = (
-                weights
-                + RUNTIME[gpu]
-                + (cache or (GPU_CACHE_SHARE * capacity if gpu else CPU_CACHE_GIB * GIB))
-            )
+        awake, room = _server_bytes(config, shape, gpu, capacity, server)
+        rooms += [] if room is None else [room]
         sharing = own.backend == "embedded" and not own.gpus  # all such servers are on one device
         if not gpu or config.trainer.gpus().start in own.gpus_of(0 if sharing else server):
             lets_go = own.colocate and (gpu or (own.backend == "embedded" and not config.trainer.lora_rank))
             parts[f"inference server {server}"] = (awake, RUNTIME[gpu] if lets_go else awake)
     if not gpu:
         parts["environments and the API"] = (RUNTIME[gpu] * len(config.env),) * 2
-    return Estimate(parts | _reward_models(config, gpu), cached_tokens)
+    return Estimate(parts | _reward_models(config, gpu), min(rooms, default=None))
+
+
+def _server_bytes(
+    config: RunConfig, shape: Shape, gpu: bool, capacity: float, server: int
+) -> tuple[float, float | None]:
+    """What it holds while awake; and for vLLM on a GPU, the tokens that its cache has room for."""
+    own = config.inference
+    size, stated = number_bytes(own.dtype, gpu), (own.kv_cache_gib or 0) * GIB
+    weights = size * shape.parameters / own.tensor_parallel
+    if gpu and own.backend == "vllm":
+        cache = stated or memory_share(config, server) * capacity - weights - VLLM_WORKSPACE
+        return weights + cache + VLLM_WORKSPACE, cache * own.tensor_parallel / (size * shape.cached)
+    cache = stated or (GPU_CACHE_SHARE * capacity if gpu else CPU_CACHE_GIB * GIB)
+    return weights + cache + RUNTIME[gpu], None
 
 
 def _reward_models(config: RunConfig, gpu: bool) -> dict[str, Use]:
@@ -119,6 +129,10 @@ def _reward_models(config: RunConfig, gpu: bool) -> dict[str, Use]:
             )
             parts[f"{name}: reward model"] = (weights + 2 * RUNTIME[gpu],) * 2
     return parts
+
+
+def _has_gpu(config: RunConfig) -> bool:
+    return config.trainer.device != "cpu" and torch.cuda.is_available()
 
 
 def _capacity(config: RunConfig, gpu: bool) -> float:

@@ -46,10 +46,13 @@ class Progress:
             before, after = (line[f"eval/{name}/reward"] for line in (scored[0], scored[-1]))
             tasks = scored[-1].get(f"eval/{name}/tasks")
             on = f" on {tasks:.0f} held-out tasks" if tasks else ""
-            self.say(f"{name}, greedy reward{on}: before {before:.2f}, after {after:.2f}")
+            first, last = (line.get(f"eval/{name}/reward_stderr") for line in (scored[0], scored[-1]))
+            noise = "" if first is None or last is None else f" (standard errors {first:.2f} and {last:.2f})"
+            self.say(f"{name}, greedy reward{on}: before {before:.2f}, after {after:.2f}{noise}")
         self.say(f"The run is in {self._run_dir}. It took {_duration(time.monotonic() - self._began)}.")
         if checkpoints := list_checkpoints(self._run_dir):
             self.say(f"The trained model is in {checkpoints[-1]}")
+        self.say(f"`distaff view {self._run_dir}` shows its curves and episodes")
 
     def _metrics_stamp(self) -> tuple[int, int] | None:
         path = self._run_dir / METRICS

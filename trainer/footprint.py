@@ -138,6 +138,5 @@ def _token_bytes(shape: Shape, config: TrainerConfig, gpu: bool) -> float:
     layer: float = norms + size * (inputs + 2 * attention + 4 * shape.mlp_width)
     if config.gradient_checkpointing:  # each layer's input, and one layer at work
         return shape.layers * width * (size if config.lora_rank or config.ranks > 1 else 4) + 1.25 * layer
-    plain = config.prefix_tree and config.tensor_parallel == 1 and not is_moe(shape)
-    compiled = config.compile or (config.compile is None and gpu and plain)
+    compiled = config.compiles(gpu, config.prefix_tree, is_moe(shape))
     return (shape.layers + 1) * layer * (COMPILED_SHARE if compiled else 1)

@@ -176,7 +176,5 @@ class Learner:
             embedding.sparse = embedding.weight is scorer.model.get_output_embeddings().weight
 
     def _compiles(self) -> bool:
-        if self.config.compile is not None:
-            return self.config.compile
-        plain = self._policy.uses_tree and self.ranks.tensor_size == 1 and not is_moe(self.model)
-        return self.ranks.device.type == "cuda" and plain and bool(marked_layers(self.model))
+        on_gpu = self.ranks.device.type == "cuda" and bool(marked_layers(self.model))
+        return self.config.compiles(on_gpu, self._policy.uses_tree, is_moe(self.model))

@@ -22,15 +22,15 @@ log = logging.getLogger("distaff")
 def batch_metrics(batch: Batch) -> dict[str, float]:
     """What was sampled for a step. The reward is over every scored episode, trained on or not."""
     outcomes = batch.outcomes
+    rewards = [reward for outcome in outcomes for reward in outcome.rewards]
+    sampled = sum(outcome.sampled_tokens for outcome in outcomes)
     metrics: dict[str, float] = {
-        "train/reward": fmean(reward for outcome in outcomes for reward in outcome.rewards),
+        "train/reward": fmean(rewards),
         "train/staleness": fmean(max(0, batch.step - 1 - o.version) for o in outcomes if not o.dropped),
         "train/groups": len(batch.groups),
-        "train/sampled_tokens": sum(outcome.sampled_tokens for outcome in outcomes),
+        "train/sampled_tokens": sampled,
+        "train/episode_tokens": sampled / len(rewards),
     }
-    metrics["train/episode_tokens"] = metrics["train/sampled_tokens"] / sum(
-        len(one.rewards) for one in outcomes
-    )
     for env in sorted({outcome.env for outcome in outcomes if outcome.rewards}):
         own = [outcome for outcome in outcomes if outcome.env == env]
         means = mean_metrics(outcome.metrics for outcome in own)

@@ -55,6 +55,13 @@ def test_a_recipe_that_does_not_fit_is_told_what_to_change(change, advice, tmp_p
         doctor(recipe_of("longproc-7b-grpo", tmp_path, change), 44, None)
 
 
+def test_a_model_that_is_too_large_to_try_is_never_loaded(tmp_path, capsys):
+    config = recipe_of("longproc-7b-grpo", tmp_path, "trainer.device=cpu", "inference.kv_cache_gib=1e6")
+    with pytest.raises(DistaffError, match="may not fit"):
+        doctor(config, None, None, groups=8)
+    assert "No group is tried" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 @pytest.mark.parametrize("settings", [{}, {"gradient_checkpointing": True}, {"dtype": "bfloat16"}])
 def test_the_estimate_of_a_step_is_near_what_it_allocates(kind, settings, tmp_path):

@@ -1,5 +1,5 @@
 import { charts } from "./charts.js";
-import { byId, counted, element, get, short } from "./dom.js";
+import { byId, counted, element, get } from "./dom.js";
 import { showGroup } from "./group.js";
 
 const REFRESH_MS = 2000;

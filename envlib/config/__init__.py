@@ -1,0 +1,52 @@
+"""Every config key, defined once. The descriptions feed `--help` and `docs/config.md`."""
+
+from envlib.config.environment import APIServerConfig, BaseEnvConfig, as_name, free_keys, public_settings
+from envlib.config.fields import (
+    API_PORT,
+    FREE,
+    INFERENCE_PORT,
+    LOOPBACK,
+    AnyCase,
+    Device,
+    Dtype,
+    Host,
+    Listed,
+    Section,
+    ServerUrl,
+    loopback_url,
+    url_of,
+)
+from envlib.config.run import CONFIG_FORMAT, RunConfig, WandbConfig
+from envlib.config.servers import ApiConfig, InferenceConfig, ServerConfig
+from envlib.config.trainer import Aggregation, Algorithm, Estimator, TrainerConfig
+
+__all__ = [
+    "API_PORT",
+    "CONFIG_FORMAT",
+    "FREE",
+    "INFERENCE_PORT",
+    "LOOPBACK",
+    "APIServerConfig",
+    "Aggregation",
+    "Algorithm",
+    "AnyCase",
+    "ApiConfig",
+    "BaseEnvConfig",
+    "Device",
+    "Dtype",
+    "Estimator",
+    "Host",
+    "InferenceConfig",
+    "Listed",
+    "RunConfig",
+    "Section",
+    "ServerConfig",
+    "ServerUrl",
+    "TrainerConfig",
+    "WandbConfig",
+    "as_name",
+    "free_keys",
+    "loopback_url",
+    "public_settings",
+    "url_of",
+]
