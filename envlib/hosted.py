@@ -26,10 +26,8 @@ class TextDialect:
         reply = await self._post(service, "/chat/completions" if chat else "/completions", request)
         try:
             choice = reply.json()["choices"][0]
-            text, reason = (
-                choice["message"].get("content") if chat else choice["text"],
-                choice.get("finish_reason"),
-            )
+            text = choice["message"].get("content") if chat else choice["text"]
+            reason = choice.get("finish_reason")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise service.refusal(f"no completion, but '{reply.text:.200}'", 500) from None
         if reason == CUT:
@@ -39,10 +37,9 @@ class TextDialect:
         if isinstance(text, list):
             text = "".join(part.get("text") or "" for part in text)
         text, last = text or "", request["messages"][-1] if chat else {}
-        # A service that cannot go on from a prefill may write it again.
-        return text.removeprefix(last["content"]) if last.get("role") == "assistant" else text, _ENDINGS[
-            reason
-        ]
+        if last.get("role") == "assistant":  # a service that cannot go on from a prefill may write it again
+            text = text.removeprefix(last["content"])
+        return text, _ENDINGS[reason]
 
     async def _post(self, service: Service, path: str, request: dict[str, Any]) -> Any:
         plain, renamed = self._plain, self._renamed

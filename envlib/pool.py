@@ -72,9 +72,8 @@ class Server:
         async with self._asking:
             if self._takes_seeds is None:
                 try:
-                    config = (await self.service.aonce("/../server_info?config_format=json")).json()[
-                        "vllm_config"
-                    ]
+                    reply = await self.service.aonce("/../server_info?config_format=json")
+                    config = reply.json()["vllm_config"]
                     on_cpu = config["device_config"]["device"] == "cpu"
                     self._takes_seeds = not (on_cpu and config["scheduler_config"]["enable_chunked_prefill"])
                 except (Refused, ValueError, LookupError, TypeError):

@@ -115,12 +115,11 @@ class Supervisor:
         """The warnings that children have logged since the last call."""
         found = []
         for child in self.children:
+            start = self._read_to.get(child.name, child.log_start)
             with child.log.open("rb") as file:
-                file.seek(self._read_to.get(child.name, child.log_start))
+                file.seek(start)
                 whole_lines, newline, _ = file.read().rpartition(b"\n")
-            self._read_to[child.name] = self._read_to.get(child.name, child.log_start) + len(
-                whole_lines + newline
-            )
+            self._read_to[child.name] = start + len(whole_lines + newline)
             lines = whole_lines.decode(errors="replace").splitlines()
             found += [f"{child.name}: {line.partition(WARNING)[2]}" for line in lines if _is_warning(line)]
         return found

@@ -1,1 +1,1 @@
-"""The two servers: the rollout API, and the embedded inference server in `server.inference`."""
+"""The rollout API; the embedded inference server, in `server.inference`; and `server.viewer`."""

@@ -37,10 +37,8 @@ class RolloutApi:
         self._ledger = Ledger(run_dir / STORE, config)
 
     def app(self) -> FastAPI:
-        atropos, limit = (
-            AtroposRoutes(self._ledger, self._presence, self._run_dir),
-            self._ledger.config.max_body_mib,
-        )
+        atropos = AtroposRoutes(self._ledger, self._presence, self._run_dir)
+        limit = self._ledger.config.max_body_mib
         app = new_app("Distaff rollout API", 422, limit, "api.max_body_mib", atropos.count_unread)
         app.exception_handler(sqlite3.Error)(self._store_failed)
         app.get("/v1/status")(self.status)

@@ -1,4 +1,4 @@
-"""One shape for every refusal of both servers: OpenAI's."""
+"""One shape for every refusal of the servers: OpenAI's."""
 
 import json
 from typing import Any
@@ -27,7 +27,9 @@ class HttpError(Exception):
 
     def response(self) -> Response:
         # As ASCII, since the message may quote text that is not valid Unicode.
-        return Response(json.dumps(self.body()), self.status, media_type="application/json")
+        body = json.dumps(self.body())
+        ask = {"WWW-Authenticate": 'Basic realm="Distaff"'} if self.status == 401 else None  # for a browser
+        return Response(body, self.status, ask, "application/json")
 
 
 def invalid_body(error: ValueError) -> HttpError:

@@ -76,10 +76,8 @@ class Guard:
         return body
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        encoding, stated = (
-            headers.get("content-encoding", "identity").lower(),
-            headers.get("content-length", ""),
-        )
+        encoding = headers.get("content-encoding", "identity").lower()
+        stated = headers.get("content-length", "")
         if encoding not in ("identity", "gzip"):
             raise HttpError(415, "Content-Encoding must be gzip, or absent")
         if stated.isdecimal() and int(stated) > self._max_bytes:

@@ -1,4 +1,4 @@
-"""What both servers share: the socket, the guard, and uvicorn."""
+"""What the servers share: the socket, the guard, and uvicorn."""
 
 import errno
 import ipaddress

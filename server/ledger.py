@@ -262,6 +262,13 @@ class Ledger:
         with self.transaction():
             self._settle(task, outcome, "invalid")
 
+    def open_task(self, env: str, key: str, version: int | None = None, extra: bool = False) -> sqlite3.Row:
+        added = self.db.execute(
+            "INSERT INTO tasks (env, key, state, version, extra) VALUES (?, ?, 'sampling', ?, ?)",
+            [env, key, self.run["version"] if version is None else version, extra],
+        )
+        return self.db.execute("SELECT * FROM tasks WHERE id = ?", [added.lastrowid]).fetchone()
+
     def open_extra(self, env: str, key: str, version: int) -> sqlite3.Row:
         """A task for a group that came with no ticket of its own. Only the queue's limit bounds those."""
         if self.counts()[0]["queued"] >= self.config.max_queued:
@@ -324,13 +331,6 @@ class Ledger:
 
     def _task(self, env: str, key: str) -> sqlite3.Row | None:
         return self.db.execute("SELECT * FROM tasks WHERE env = ? AND key = ?", [env, key]).fetchone()
-
-    def open_task(self, env: str, key: str, version: int | None = None, extra: bool = False) -> sqlite3.Row:
-        added = self.db.execute(
-            "INSERT INTO tasks (env, key, state, version, extra) VALUES (?, ?, 'sampling', ?, ?)",
-            [env, key, self.run["version"] if version is None else version, extra],
-        )
-        return self.db.execute("SELECT * FROM tasks WHERE id = ?", [added.lastrowid]).fetchone()
 
     def _take_up(self, name: str, place: Place, version: int) -> None:
         """If the store was lost, the checkpoint says where an environment was."""

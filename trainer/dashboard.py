@@ -83,14 +83,6 @@ def _table(step: int, groups: Sequence[ScoredDataGroup]) -> Any:
         for episode, reward in group.rewards().items():
             chat = found if isinstance(found := last.get(episode), list) else []
             texts = ["", "", *(str(one.get("content") if isinstance(one, dict) else one) for one in chat)]
-            rows.append(
-                [
-                    step,
-                    group.env,
-                    group.key,
-                    episode,
-                    reward,
-                    *(text[-CELL_CHARACTERS:] for text in texts[-2:]),
-                ]
-            )
+            prompt, reply = (text[-CELL_CHARACTERS:] for text in texts[-2:])
+            rows.append([step, group.env, group.key, episode, reward, prompt, reply])
     return wandb.Table(columns=list(COLUMNS), data=rows[:TABLE_ROWS])

@@ -104,9 +104,8 @@ def step_bytes(shape: Shape, config: TrainerConfig, gpu: bool, longest_row: int)
         layer = (shape.parameters - shape.outer) / shape.layers / parts
         found["gathered weights"] = (shape.outer + 2 * layer) * (2 * size + 4)
     elif not config.lora_rank:  # the head's gradient is summed from two more of its size
-        found["working copies"] = (
-            size == 2
-        ) * 2 * shape.parameters + 2 * size * vocabulary * shape.config.hidden_size
+        in_bf16 = 2 * shape.parameters if size == 2 else 0
+        found["working copies"] = in_bf16 + 2 * size * vocabulary * shape.config.hidden_size
     if config.prefix_tree:
         found["logits"] = 12 * min(tokens, HEAD_SLICE[kind]) * vocabulary
         found["keys and values of a long pass"] = (
@@ -132,9 +131,9 @@ def _token_bytes(shape: Shape, config: TrainerConfig, gpu: bool) -> float:
     attention = shape.query_width + shape.key_width
     norms = 16 * width + 8 * attention * shape.config.model_type.startswith(("qwen3", "gemma3"))
     # Each linear layer keeps its input. Under autocast, each has a copy of its own.
-    inputs = (5 if size == 2 else 2) * width + bool(config.lora_rank and size == 2) * (
-        shape.query_width + shape.mlp_width
-    )
+    inputs = (5 if size == 2 else 2) * width
+    if config.lora_rank and size == 2:
+        inputs += shape.query_width + shape.mlp_width
     layer: float = norms + size * (inputs + 2 * attention + 4 * shape.mlp_width)
     if config.gradient_checkpointing:  # each layer's input, and one layer at work
         return shape.layers * width * (size if config.lora_rank or config.ranks > 1 else 4) + 1.25 * layer

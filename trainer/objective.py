@@ -79,8 +79,7 @@ def pass_loss(
     )
     means.add("train/clip_fraction", clipped, real)
     for row in rows if config.routing_replay else []:
-        replayed = torch.arange(len(row.inputs), device=new.device) < (
-            0 if row.routes is None else len(row.routes)
-        )
+        routed = 0 if row.routes is None else len(row.routes)
+        replayed = torch.arange(len(row.inputs), device=new.device) < routed
         means.add("train/replayed_share", replayed, torch.full_like(replayed, row is not IDLE))
     return (losses * weight).sum()

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -46,12 +47,8 @@ def replay(config: RunConfig, dump: Path, run_dir: Path, seat: Seat | None) -> N
                     began, step = time.monotonic(), batch.step
                     line = batch_metrics(batch) | learner.step(batch.groups, step - 1)
                     metrics.record(step, line | {"time/step": time.monotonic() - began})
-                    log.info(
-                        "step %d: loss %.4g, gradient norm %.4g",
-                        step,
-                        line.get("train/loss", 0),
-                        line.get("train/grad_norm", 0),
-                    )
+                    loss, norm = (line.get(f"train/{name}", math.nan) for name in ("loss", "grad_norm"))
+                    log.info("step %d: loss %.4g, gradient norm %.4g", step, loss, norm)
                     if step % own.checkpoint_every == 0:
                         checkpoints.save(run_dir, saved := step, name, learner, tokenizer)
                         checkpoints.prune(run_dir, own.keep_checkpoints)

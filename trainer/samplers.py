@@ -111,9 +111,8 @@ class Sampler:
 
     def complete(self, request: dict[str, Any], label: Label) -> dict[str, Any]:
         assert self.model
-        return self.post("/v1/completions", request | {"model": label.adapter or self.model.name}).json()[
-            "choices"
-        ][0]
+        reply = self.post("/v1/completions", request | {"model": label.adapter or self.model.name})
+        return reply.json()["choices"][0]
 
     def lose(self, error: Exception) -> None:
         """Take it out of service. It may come back as another process, so what is known of it goes too."""

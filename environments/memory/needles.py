@@ -60,10 +60,8 @@ class Needles(Sequence[Question]):
 
     def __getitem__(self, index: Any) -> Any:
         index = range(self.size)[index]
-        rng, count = (
-            random.Random(f"needle/{self.split}/{index}"),
-            1 if self.kind == "single" else self.several,
-        )
+        rng = random.Random(f"needle/{self.split}/{index}")
+        count = 1 if self.kind == "single" else self.several
         names, words = rng.sample(NAMES[self.split], count), rng.sample(PASSWORDS, count)
         names = names[:1] * count if self.kind == "multivalue" else names
         sentences = [line for _ in range(self.chunks) for line in rng.sample(FILLER, SENTENCES_PER_CHUNK)]

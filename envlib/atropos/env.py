@@ -92,9 +92,8 @@ class BaseEnv(core.BaseEnv):
 
     async def add_rollouts_for_wandb(self, scored_data: Any, item: Item = None) -> None:
         count = self.config.num_rollouts_per_group_for_logging
-        rows = list(zip(scored_data["tokens"], scored_data["scores"], strict=True))[
-            : None if count < 0 else count
-        ]
+        rows = list(zip(scored_data["tokens"], scored_data["scores"], strict=True))
+        rows = rows if count < 0 else rows[:count]
         self.rollouts_for_wandb.append([(self.tokenizer.decode(tokens), score) for tokens, score in rows])
         del self.rollouts_for_wandb[: -max(1, self.config.num_rollouts_to_keep)]
 

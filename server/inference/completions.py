@@ -76,9 +76,8 @@ class Completions:
         pieces = [piece async for piece in self._generate(body, self._adapter(body), [ids], budget, http)]
         pieces.sort(key=lambda piece: piece.index)
         if any(piece.finish_reason == CUT for piece in pieces):
-            raise HttpError(
-                503, "a pause cut the reply"
-            )  # its client would score the stump, but retries this
+            # Its client would score the stump, but retries this.
+            raise HttpError(503, "a pause cut the reply")
         return JSONResponse(
             {
                 "text": [piece.text for piece in pieces],
@@ -171,22 +170,14 @@ class Completions:
                 loop.call_soon_threadsafe(inbox.put_nowait, piece)
 
         sequences: list[Sequence] = []
+        stream = (body.stream_interval or 1) if body.stream else 0
         for prompt in prompts:
             sampling = body.sampling(max_tokens or self.context - len(prompt), self.end_ids, adapter)
             for choice in range(body.n):
                 seed = None if body.seed is None else body.seed + choice
-                sequences.append(
-                    Sequence(
-                        len(sequences),
-                        prompt,
-                        sampling,
-                        seed,
-                        self.tokenizer,
-                        deliver,
-                        body.stream * (body.stream_interval or 1),
-                    )
-                )
-                sequences[-1].skip_draws(min(body.seed_offset, len(prompt)))
+                sequence = Sequence(len(sequences), prompt, sampling, seed, self.tokenizer, deliver, stream)
+                sequence.skip_draws(min(body.seed_offset, len(prompt)))
+                sequences.append(sequence)
         self.engine.submit(sequences)
         unfinished = len(sequences)
         try:

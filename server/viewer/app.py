@@ -14,6 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from envlib.config import loopback_url
 from envlib.errors import DistaffError
 from envlib.group import ScoredDataGroup
+from envlib.keys import TOKEN_VARIABLE, run_token
 from envlib.pretrained import load_tokenizer
 from envlib.protocol import Count
 from server.errors import HttpError
@@ -117,6 +118,8 @@ def view(path: Path, port: int | None, tokenizer: str | None, open_browser: bool
     with listen(port or 0) as listener:
         url = loopback_url(listener.getsockname()[1])
         print(f"{path} is at {url}. Ctrl-C stops the viewer, and not a run", flush=True)
+        if run_token():
+            print(f"The page will ask for a password. That is {TOKEN_VARIABLE}, under any name", flush=True)
         threading.Thread(target=viewer.reader, daemon=True).start()  # transformers takes seconds to import
         if open_browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

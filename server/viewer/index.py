@@ -101,21 +101,9 @@ class Index:
                 return True
             rewards, texts = list(head.rewards().values()), _texts(head)
             mean, preview = fmean(rewards) if rewards else None, _preview(head)
-            self._db.execute(
-                "INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                [
-                    entry.id,
-                    head.env,
-                    head.key,
-                    entry.step,
-                    entry.state,
-                    mean,
-                    len(rewards),
-                    json.dumps(rewards),
-                    len(head.errors),
-                    preview,
-                ],
-            )
+            task = [entry.id, head.env, head.key, entry.step, entry.state]
+            result = [mean, len(rewards), json.dumps(rewards), len(head.errors), preview]
+            self._db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", task + result)
             self._db.execute(
                 "INSERT INTO texts VALUES (?, ?)", [entry.id, _storable("\n".join(texts).casefold())]
             )

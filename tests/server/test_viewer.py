@@ -132,6 +132,15 @@ def test_a_live_run_is_browsed_and_its_text_stays_text(page, ledger, tmp_path):
         expect(listed).to_contain_text("0.45")
 
 
+def test_with_a_token_the_browser_can_give_it_as_a_password(page, ledger, tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTAFF_TOKEN", token := "a-token-for-every-process")
+    own = page.context.browser.new_page(http_credentials={"username": "any", "password": token})
+    with viewing(tmp_path) as url:
+        assert httpx.get(f"{url}/api/summary").status_code == 401
+        own.goto(url)
+        expect(own.locator("#groups button")).to_have_count(3)
+
+
 def test_the_filters_pick_what_a_plain_scan_would(ledger, tmp_path):
     with viewing(tmp_path) as url:
         for wanted, keys in [
