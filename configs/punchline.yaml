@@ -5,17 +5,21 @@ env:
   type: punchline
   reward_model: HuggingFaceTB/SmolLM2-135M
   coach: true
-  max_tokens: 32
-  eval_tasks: 32
+  max_tokens: 24
+  temperature: 1.0
+  # A gain of some hundredths shows only on many held-out jokes, even from a small file.
+  min_score: 0
+  held_out: 0.4
+  eval_tasks: 200
 
 inference:
   kv_cache_gib: 0.5
 
 trainer:
-  steps: 10
+  steps: 30
   groups_per_step: 4
   learning_rate: 2.0e-5
   micro_batch_tokens: 768
-  eval_every: 5
-  checkpoint_every: 5
+  eval_every: 10
+  checkpoint_every: 10
   keep_checkpoints: 1

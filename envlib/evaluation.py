@@ -54,7 +54,8 @@ async def play_all(
         raise DistaffError(f"all {len(tasks)} held-out tasks failed. The first: {errors[0]}")
     counts = {"tasks": len(scored), "errors": len(errors)}
     rewards = [episode.reward or 0.0 for episode in scored.values()]
-    noise = {"reward_stderr": stdev(rewards) / len(rewards) ** 0.5} if len(rewards) > 1 else {}
+    # Where all rewards are equal, an error of 0 would claim a certainty that a sample cannot give.
+    noise = {"reward_stderr": stdev(rewards) / len(rewards) ** 0.5} if len(set(rewards)) > 1 else {}
     metrics = mean_metrics(episode.metrics for episode in scored.values())
     return metrics | {"reward": fmean(rewards)} | noise | counts
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from envlib.errors import DistaffError, first_line
+from envlib.imports import heavy_imports
 
 TRUST_VARIABLE = "DISTAFF_TRUST_REMOTE_CODE"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -70,7 +71,8 @@ def _is_whole(folder: Path, weights: bool) -> bool:
 def load_tokenizer(name: str) -> Any:
     folder = model_folder(name, weights=False)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is no fault
-    from transformers import AutoTokenizer
+    with heavy_imports():
+        from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_remote_code())

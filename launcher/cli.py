@@ -12,6 +12,7 @@ from pathlib import Path
 
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
 from envlib.errors import DistaffError, command
+from envlib.imports import heavy_imports
 from envlib.settings import Model, load_config, validate
 from trainer.seat import Seat
 
@@ -80,7 +81,8 @@ def _view(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from launcher.export import export
+    with heavy_imports():
+        from launcher.export import export
 
     export(args.run_dir, args.out, args.step, args.merge, args.dtype)
 
@@ -92,7 +94,8 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _doctor(args: argparse.Namespace) -> None:
-    from launcher.doctor import doctor
+    with heavy_imports():
+        from launcher.doctor import doctor
     from launcher.environments import load_with_env_files
 
     config, tokens = load_with_env_files(args.config, args.set), args.tokens and math.ceil(args.tokens)

@@ -1,5 +1,6 @@
 """What `distaff run` shows: a line for each step, a live status on a terminal, and the result."""
 
+import math
 import time
 from pathlib import Path
 from statistics import fmean
@@ -46,8 +47,12 @@ class Progress:
             before, after = (line[f"eval/{name}/reward"] for line in (scored[0], scored[-1]))
             tasks = scored[-1].get(f"eval/{name}/tasks")
             on = f" on {tasks:.0f} held-out tasks" if tasks else ""
-            first, last = (line.get(f"eval/{name}/reward_stderr") for line in (scored[0], scored[-1]))
-            noise = "" if first is None or last is None else f" (standard errors {first:.2f} and {last:.2f})"
+            first, last = (line.get(f"eval/{name}/reward_stderr", 0) for line in (scored[0], scored[-1]))
+            noise = (
+                f" (the change has a standard error of {math.hypot(first, last):.2f})"
+                if first or last
+                else ""
+            )
             self.say(f"{name}, greedy reward{on}: before {before:.2f}, after {after:.2f}{noise}")
         self.say(f"The run is in {self._run_dir}. It took {_duration(time.monotonic() - self._began)}.")
         if checkpoints := list_checkpoints(self._run_dir):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from envlib.config import INFERENCE_PORT, RunConfig, ServerConfig
 from envlib.errors import command
+from envlib.imports import heavy_imports
 from envlib.pretrained import model_folder
 from launcher.supervisor import CRASHED
 from trainer.seat import Seat
@@ -25,14 +26,18 @@ def run_inference(model: str, config: ServerConfig, routes: bool) -> None:
     with listen(config.port or INFERENCE_PORT, config.host) as listener:
         model_folder(model)
         _prepare_torch()
-        from server.inference.app import serve_inference
+        with heavy_imports():
+            import transformers.modeling_utils  # noqa: F401 (the model's class would bring it later)
+
+            from server.inference.app import serve_inference
 
         serve_inference(model, config, routes, listener)
 
 
 def run_trainer(config: RunConfig, run_dir: Path | None, supervised: bool, seat: Seat | None) -> None:
     _prepare_torch()
-    from trainer.loop import train
+    with heavy_imports():
+        from trainer.loop import train
 
     train(config, run_dir, supervised, seat)
 

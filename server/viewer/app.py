@@ -117,7 +117,7 @@ def view(path: Path, port: int | None, tokenizer: str | None, open_browser: bool
     viewer = Viewer(path, tokenizer)
     with listen(port or 0) as listener:
         url = loopback_url(listener.getsockname()[1])
-        print(f"{path} is at {url}. Ctrl-C stops the viewer, and not a run", flush=True)
+        print(f"{path} is at {url} (Ctrl-C stops the viewer, and not a run)", flush=True)
         if run_token():
             print(f"The page will ask for a password. That is {TOKEN_VARIABLE}, under any name", flush=True)
         threading.Thread(target=viewer.reader, daemon=True).start()  # transformers takes seconds to import

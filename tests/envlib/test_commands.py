@@ -79,6 +79,8 @@ def test_evaluate_saves_predictions_that_it_resumes_from_and_score_reads(tiny_fo
     scores = [json.loads(line) for line in stdout_of(MEMAGENT, "score", *flags)]
     assert [line["reward"] for line in scores] == [line["reward"] for line in json_lines(saved)]
     assert metrics["reward"] == sum(line["reward"] for line in scores) / 40 > 0
+    variance = sum((line["reward"] - metrics["reward"]) ** 2 for line in scores) / 39
+    assert metrics["reward_stderr"] == pytest.approx((variance / 40) ** 0.5)
     assert json_lines(saved)[0]["output"] == f"The answer is {word}"
 
 
