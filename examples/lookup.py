@@ -1,6 +1,7 @@
 """Several turns, with a tool that alone knows the answer. Train with `distaff run examples/lookup.yaml`."""
 
 import zlib
+from typing import Any
 
 from envlib import BaseEnv, Episode, Policy, Split, ToolCall
 
@@ -23,14 +24,30 @@ def use(call: ToolCall) -> str:
     return shelf_of(call.arguments["item"])
 
 
+def worked_example(item: str) -> list[dict[str, Any]]:
+    """A model as small as the laptop's calls a tool only once it has seen that done."""
+    call = {
+        "id": "example00",
+        "type": "function",
+        "function": {"name": "shelf_of", "arguments": {"item": item}},
+    }
+    return [
+        {"role": "user", "content": f"Which shelf is {item} on?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": shelf_of(item)},
+        {"role": "assistant", "content": f"It is on {shelf_of(item)}."},
+    ]
+
+
 class Lookup(BaseEnv):
     def tasks(self, split: Split) -> list[str]:
         return [f"P-{number}" for number in (range(50) if split == "eval" else range(50, 1000))]
 
     async def rollout(self, task: str, policy: Policy) -> Episode:
-        chat, calls = [{"role": "user", "content": f"Which shelf is {task} on?"}], 0
+        question, calls = {"role": "user", "content": f"Which shelf is {task} on?"}, 0
+        chat = [*worked_example("P-1000"), question]
         for _ in range(MAX_TURNS):
-            reply = await policy.chat(chat, tools=[shelf_of], max_tokens=64)
+            reply = await policy.chat(chat, tools=[shelf_of], max_tokens=40)
             if not reply.tool_calls:
                 break
             chat += [reply.message, *(call.result(use(call)) for call in reply.tool_calls)]

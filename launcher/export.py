@@ -43,7 +43,7 @@ def export(run_dir: Path, out: Path, step: int | None, merge: bool, dtype: str) 
         if stays_adapter
         else f"a model in {dtype}"
     )
-    print(f"{out} has step {state['step']}, as {kind}")
+    print(f"Wrote step {state['step']} to the folder {out}, as {kind}")
 
 
 def _choose(run_dir: Path, step: int | None) -> Path:

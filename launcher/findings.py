@@ -13,9 +13,11 @@ from envlib.health import count_causes
 from envlib.pretrained import encode, render_chat
 
 MOST_TASKS = 20_000
+MOST_EPISODES = 512
 FEWEST_PAIRS = 20
 ORDERED_SHARE = 0.95
 TOO_LONG = "PromptTooLong:"
+_WAYS = [(1, "longer"), (-1, "shorter")]
 
 Groups = Sequence[ScoredDataGroup]
 
@@ -137,29 +139,36 @@ def length_limit(groups: Groups) -> Finding:
 
 
 def reward_by_length(groups: Groups) -> Finding:
-    """Of two episodes of a task with different rewards, how often does length alone tell the better?"""
-    orders: list[list[int]] = []
-    for group in groups:
-        lengths = _lengths(group)
-        for (worse, low), (better, high) in itertools.combinations(
-            sorted(group.rewards().items(), key=lambda p: p[1]), 2
-        ):
-            if high > low:
-                orders.append(
-                    [(a > b) - (a < b) for a, b in zip(lengths[better], lengths[worse], strict=True)]
-                )
-    if len(orders) < FEWEST_PAIRS:
-        return Finding("note", "reward and length", "Too few rewards differ to tell. Try more --groups.")
-    share, way = max(
-        (unit.count(sign) / len(orders), way)
-        for unit in zip(*orders, strict=True)
-        for sign, way in [(1, "longer"), (-1, "shorter")]
-    )
-    text = f"The {way} of two episodes has the higher reward in {share:.0%} of {len(orders)} pairs."
-    if share < ORDERED_SHARE:
-        return Finding("ok", "reward and length", text)
+    """A right answer is often the shorter one for its task. Only length alone orders those of all tasks."""
+    topic = "reward and length"
+    by_task = [[(group.rewards()[one], sizes) for one, sizes in _lengths(group).items()] for group in groups]
+    if len(within := [order for episodes in by_task for order in _orders(episodes)]) < FEWEST_PAIRS:
+        return Finding("note", topic, "Too few rewards differ to tell. Try more --groups.")
+    across = _orders([episode for episodes in by_task for episode in episodes][:MOST_EPISODES])
+
+    def shares(unit: int, sign: int) -> list[float]:
+        return [
+            sum(order[unit] == sign for order in found) / max(1, len(found)) for found in (within, across)
+        ]
+
+    choices = [(shares(unit, sign), way) for unit in range(len(within[0])) for sign, way in _WAYS]
+    (own, pooled), way = max(choices, key=lambda choice: (min(choice[0]) >= ORDERED_SHARE, choice[0]))
+    text = f"The {way} of a task's two episodes has the higher reward in {own:.0%} of {len(within)} pairs."
+    if own < ORDERED_SHARE:
+        return Finding("ok", topic, text)
+    if pooled < ORDERED_SHARE:
+        return Finding("note", topic, f"{text} The model may learn the length, so read some replies.")
     advice = "The reward follows length alone, and so would the model. Make the grader judge what is said."
-    return Finding("FAULT", "reward and length", f"{text} {advice}")
+    return Finding("FAULT", topic, f"{text} {advice}")
+
+
+def _orders(episodes: list[tuple[float, list[int]]]) -> list[list[int]]:
+    """For each pair whose rewards differ, and each measure: 1 if the better is longer, -1 if shorter."""
+    return [
+        [(a > b) - (a < b) for a, b in zip(better, worse, strict=True)]
+        for (low, worse), (high, better) in itertools.combinations(sorted(episodes), 2)
+        if high > low
+    ]
 
 
 def _lengths(group: ScoredDataGroup) -> dict[int, list[int]]:

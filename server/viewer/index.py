@@ -14,7 +14,7 @@ from envlib.group import ScoredDataGroup
 from server.viewer.sources import Entry, Source
 
 PAGE = 50
-PREVIEW = 160
+PREVIEW = 1000
 LOOK_SECONDS = 1.0
 
 _SCHEMA = """

@@ -5,10 +5,12 @@ from typing import Literal
 
 import pytest
 
-from envlib import BaseEnv, BaseEnvConfig, DistaffError, Episode
+from envlib import BaseEnv, BaseEnvConfig, DistaffError, Episode, ScoredDataGroup
 from envlib.config import RunConfig
+from envlib.episode import merge_calls
 from launcher.doctor import doctor
-from tests.support import embedded, free_port, save_tiny
+from launcher.findings import reward_by_length
+from tests.support import completion, embedded, free_port, save_tiny
 
 Fault = Literal["none", "flat", "cut", "crash", "long", "leak", "length"]
 
@@ -72,6 +74,17 @@ def test_each_fault_of_an_environment_is_named_and_no_other(
 ):
     faults, said = report(tiny_folder, inference_url, capsys, fault=fault)
     assert (faults, words in said) == (topics, True), said
+
+
+@pytest.mark.parametrize(("spread", "verdict"), [(0, "FAULT"), (10, "note")])
+def test_a_right_answer_that_is_short_only_for_its_task_is_no_fault(spread, verdict):
+    def group(task):
+        replies = [(1, 1), (1, 1), (0, 2), (0, 3), (0, 4)]
+        calls = [(reward, completion([5], [6] * (length + spread * task))) for reward, length in replies]
+        episodes = [Episode(reward=reward, traces=merge_calls([([], call)])) for reward, call in calls]
+        return ScoredDataGroup.from_episodes(episodes, 1.0)
+
+    assert reward_by_length([group(task) for task in range(4)]).verdict == verdict
 
 
 def test_a_server_that_is_away_or_holds_other_weights_is_named(tiny_folder, tmp_path, capsys):

@@ -18,10 +18,15 @@ export function charts(curves, lastStep, pickStep) {
   }).filter(Boolean);
 }
 
+function roundedUp(value) {
+  const unit = 10 ** Math.floor(Math.log10(value));
+  return value && unit * [1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10].find((round) => round * unit >= value * (1 - 1e-9));
+}
+
 function chart(title, lines, lastStep, pickStep) {
   const values = lines.flatMap((line) => line.points.map(([, value]) => value));
-  const low = Math.min(0, ...values);
-  const high = Math.max(...values) > low ? Math.max(...values) : low + 1;
+  const low = -roundedUp(-Math.min(0, ...values));
+  const high = roundedUp(Math.max(0, ...values)) || (low ? 0 : 1);
   const x = (step) => LEFT + ((WIDTH - LEFT - 8) * step) / lastStep;
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * (value - low)) / (high - low);
   const legend = element("span", { class: "legend" });

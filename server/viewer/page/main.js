@@ -62,14 +62,25 @@ async function list() {
   byId("found").textContent = found.total ? range + counted(found.total, "group") : "No group matches";
   byId("previous").disabled = page === 0;
   byId("next").disabled = first + found.page_size >= found.total;
-  byId("groups").replaceChildren(...found.groups.map(row));
+  byId("groups").replaceChildren(...found.groups.map((group) => row(group, found.groups)));
   if (chosen === null) {
     byId("group").replaceChildren();
     byId("groups").querySelector("button")?.click();
   }
 }
 
-function row(group) {
+// A task's prompts mostly begin alike, so the list shows each from the word where they part.
+function distinctPart({ env, preview }, groups) {
+  let shared = preview.length;
+  for (const other of groups.filter((one) => one.env === env && one.preview && one.preview !== preview)) {
+    const parting = preview.split("").findIndex((unit, place) => unit !== other.preview[place]);
+    shared = Math.min(shared, parting < 0 ? shared : parting);
+  }
+  const start = shared < preview.length ? preview.lastIndexOf(" ", shared - 1) + 1 : 0;
+  return start > 20 ? `… ${preview.slice(start)}` : preview;
+}
+
+function row(group, groups) {
   function click(event) {
     chosen = group.id;
     for (const one of byId("groups").querySelectorAll("button")) one.setAttribute("aria-pressed", one === event.currentTarget);
@@ -83,7 +94,7 @@ function row(group) {
   return element("li", {}, element("button", { click, "aria-pressed": group.id === chosen },
     element("span", { class: "facts" }, element("b", {}, group.mean == null ? "–" : group.mean.toFixed(2)),
       element("span", { class: "bars" }, bars), facts.filter(Boolean).join(" · ")),
-    element("span", { class: "preview" }, group.preview)));
+    element("span", { class: "preview" }, distinctPart(group, groups))));
 }
 
 function filter() {
