@@ -35,7 +35,7 @@ def read_dump(
             except (ValueError, RecursionError) as error:
                 if growing and not line.endswith(b"\n"):
                     return
-                advice = "Save it as UTF-8" if b"\0" in text else "Mend or delete that line"
+                advice = "Save it as UTF-8" if b"\0" in text else "Mend it: a dump has a group on each line"
                 raise DistaffError(f"{path}, line {number} is no group: {_gist(error)}. {advice}") from None
             yield number, file.tell(), group
 

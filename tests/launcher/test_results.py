@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import httpx
 import pytest
 import torch
 import transformers
@@ -14,7 +15,8 @@ from envlib.dumps import read_dump
 from envlib.rundir import list_checkpoints, read_metrics
 from launcher.convert import convert
 from launcher.export import export
-from tests.support import awkward_groups, group_of, tiny_model, tuned_model
+from tests.servers import WIDE, vllm
+from tests.support import awkward_groups, group_of, plain_logprobs, save_tiny, tiny_model, tuned_model
 from trainer.learner import Learner
 from trainer.replay import replay
 
@@ -90,6 +92,17 @@ def test_an_export_loads_and_is_the_trained_model(tmp_path, tiny_folder, rank, m
     for step, message in [(None, "is there already"), (7, "It has: 1")]:
         with pytest.raises(DistaffError, match=message):
             export(tmp_path / "run", out, step, merge, dtype)
+
+
+@pytest.mark.vllm
+def test_vllm_serves_a_merged_export(tmp_path):
+    replayed(tmp_path, save_tiny(tmp_path / "start", **WIDE), awkward_groups(), lora_rank=4)
+    export(tmp_path / "run", out := tmp_path / "out", None, True, "float32")
+    asked = {"prompt": [5, 6, 7, 8], "max_tokens": 0, "echo": True, "logprobs": 0}
+    with vllm(str(out), tmp_path / "vllm.log", max_model_len=2048) as url:
+        (choice,) = httpx.post(f"{url}/v1/completions", json=asked, timeout=120).json()["choices"]
+    expected = plain_logprobs(load(out), [5], [6, 7, 8], 1).tolist()
+    assert choice["logprobs"]["token_logprobs"][1:4] == pytest.approx(expected, abs=1e-3)
 
 
 def loaded(path, **options):
