@@ -5,7 +5,7 @@ It works on a temporary copy of a checkout. Importing a file runs it, so use a c
 
 import argparse
 import ast
-import importlib.util
+import importlib
 import os
 import re
 import shutil
@@ -41,11 +41,7 @@ def try_file(root: Path, path: Path) -> None:
     sys.addaudithook(_refuse_the_network)
     sys.path[:0] = [str(path.parent), str(root)]
     try:
-        name = ".".join(path.relative_to(root).with_suffix("").parts)
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        module = importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
         for cls in (getattr(module, name) for name in env_classes(path.read_text()) if hasattr(module, name)):
             resolve(cls, RunConfig(), {}, {})
     except BaseException as error:
