@@ -9,13 +9,17 @@ VLLM_VERSION := 0.30.0
 TRL := trl==1.20.0
 ATROPOS := atroposlib==0.4.0
 
-.PHONY: demo test test-vllm test-atropos chaos lint format bench bench-trl bench-atropos gpu docs
+.PHONY: demo test test-long test-vllm test-atropos chaos lint format bench bench-trl bench-atropos gpu docs
 
 demo: .venv/.ready
 	$(BIN)/distaff run demo $(ARGS)
 
+# Three workers keep two cores busy, as many tests wait for other processes.
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+
+test-long: .venv/.ready
+	$(BIN)/python -m pytest -m long $(ARGS)
 
 test-vllm: .venv/.ready .venv-vllm/.ready
 	$(BIN)/python -m pytest -m vllm $(ARGS)

@@ -42,7 +42,9 @@ def test_longproc(name):
     check(name, LONGPROC, "--env.data", data_for(name), "--env.task", name, "--env.run_code", "true")
 
 
-@pytest.mark.parametrize("name", WITH_ROWS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.long if "pseudo" in name else ()) for name in WITH_ROWS]
+)
 def test_prompts_are_the_published_ones_and_only_the_reference_scores(name):
     problems = read_set(data_for(name), name)
     published = json.loads(real_data("oracle/texts/prompt_hashes.json").read_text())[name]

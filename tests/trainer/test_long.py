@@ -46,13 +46,14 @@ def test_the_chunked_gradient_equals_the_plain_one(kind, prompt_length, chunk, c
     assert error(found, obvious_gradient(tiny_model(kind), groups)) < 1e-4
 
 
-def test_memory_at_32768_tokens_grows_only_by_keys_values_and_their_gradients():
-    short, long = (peak_bytes([group_of_length(n, [1, 256])], micro_batch_tokens=512) for n in (2048, 32768))
+@pytest.mark.parametrize("length", [8192, pytest.param(32768, marks=pytest.mark.long)])
+def test_memory_grows_only_by_keys_values_and_their_gradients(length):
+    short, long = (peak_bytes([group_of_length(n, [1, 256])], micro_batch_tokens=512) for n in (2048, length))
     whole = peak_bytes([group_of_length(2048, [1, 256])], micro_batch_tokens=4096)
     layer = 2 * SHAPE["num_key_value_heads"] * SHAPE["head_dim"] * 4
     # Every layer's keys and values, and their gradients; and copies of those of the layer that is at work.
     allowed = layer * (2 * SHAPE["num_hidden_layers"] + 4)
-    assert (long - short) / (32768 - 2048) < allowed < whole / 2048 / 4
+    assert (long - short) / (length - 2048) < allowed < whole / 2048 / 4
 
 
 def test_ten_times_the_batch_takes_no_more_memory():
