@@ -27,7 +27,8 @@ def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) 
         if list_checkpoints(run_dir):
             raise DistaffError(
                 f"{run_dir} holds a run with other settings: {'; '.join(changes)}. "
-                "Give another --run-dir for a new run, or change them back to resume"
+                "Give another --run-dir for a new run, or change them back to resume. "
+                f"`distaff run {path} --run-dir {run_dir}` resumes with its own"
             )
         moved_to = _set_aside(run_dir)
     write_text(path, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
