@@ -1,5 +1,6 @@
 """Reading the JSONL that `process` writes."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,6 @@ from envlib.group import ScoredDataGroup
 from envlib.journal import NEWEST_LINE, settings_path
 
 MAX_LINE_BYTES = 256 << 20
-BOM = b"\xef\xbb\xbf"
 
 
 def read_dump(
@@ -28,7 +28,7 @@ def read_dump(
                 raise DistaffError(
                     f"{path}, line {number} is longer than the limit, {MAX_LINE_BYTES >> 20} MiB"
                 )
-            if not (text := line.removeprefix(BOM).strip()):
+            if not (text := line.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             try:
                 group = _parse(text)

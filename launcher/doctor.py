@@ -140,7 +140,7 @@ class Trial:
                 return Finding("FAULT", "servers", f"{found}. Start it, or correct inference.urls.")
             except DistaffError as error:
                 return Finding("FAULT", "servers", f"{error}.")
-            self._exact &= sampler.setting("vllm_config.model_config.dtype") == "torch.float32"
+            self._exact &= sampler.is_float32()
         return Finding("ok", "servers", "They answer, with the trainer's model and tokenizer.")
 
     async def _check_env(self, given: Environment) -> list[Finding]:

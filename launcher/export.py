@@ -18,19 +18,20 @@ def export(run_dir: Path, out: Path, step: int | None, merge: bool, dtype: str) 
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DistaffError(f"{out} is there already. Name a new folder, or an empty one")
     state = read_state(checkpoint)
-    stays_adapter = bool(state.get("lora")) and not merge
+    lora = bool(state.get("lora"))
+    stays_adapter = lora and not merge
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
         folder, unwanted = Path(scratch, "model"), [OPTIMIZER, RANDOM, STATE]
-        if stays_adapter or (dtype == "float32" and not state.get("lora")):
+        if stays_adapter or (dtype == "float32" and not lora):
             shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(*unwanted))
         else:
             weights = ["*.safetensors*", "adapter_config.json", "README.md"]
             shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(*unwanted, *weights))
             model = load_model(
-                state["model"] if state.get("lora") else str(checkpoint), torch.device("cpu"), torch.float32
+                state["model"] if lora else str(checkpoint), torch.device("cpu"), torch.float32
             )
-            if state.get("lora"):
+            if lora:
                 from peft import PeftModel
 
                 model = PeftModel.from_pretrained(model, str(checkpoint)).merge_and_unload()

@@ -244,12 +244,12 @@ class Ledger:
             check_shape(head, packed.arrays, trainer.vocab_size, trainer.route_shape)
             if self.run["atropos"] is None:
                 check_supported(head)
-            if (packed.oldest_version() or 0) >= 2**31:
+            outcome = packed.outcome(task["env"], task["version"])
+            if outcome.version >= 2**31:
                 raise ValueError("versions has a number that is too large")
         except ValueError as error:
             self.refuse(task, str(error))
             return str(error)
-        outcome = packed.outcome(task["env"], task["version"])
         flat = self.env(task["env"])["drop_no_signal"] and not head.has_signal()
         with self.transaction():
             reason = "no_episodes" if not head.scores else "no_signal" if flat else None

@@ -73,11 +73,7 @@ FORMAT = len(_MIGRATIONS)
 def open_store(path: Path) -> sqlite3.Connection:
     try:
         db = sqlite3.connect(path, check_same_thread=False)
-        found = db.execute("PRAGMA user_version").fetchone()[0]
-        if found > FORMAT:
-            raise DistaffError(
-                f"{path} has format {found}, and this Distaff reads up to {FORMAT}. Upgrade it"
-            )
+        found = checked_format(db, path)
         db.execute("PRAGMA page_size = 16384")  # of a new file. A group spans many pages
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")  # a commit survives a power cut, not only a crash
@@ -87,6 +83,12 @@ def open_store(path: Path) -> sqlite3.Connection:
         raise DistaffError(f"{path} did not open as a rollout store: {explain(error)}") from None
     db.row_factory = sqlite3.Row
     return db
+
+
+def checked_format(db: sqlite3.Connection, path: Path) -> int:
+    if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+        raise DistaffError(f"{path} has format {found}, and this Distaff reads up to {FORMAT}. Upgrade it")
+    return found
 
 
 def is_damage(error: sqlite3.Error) -> bool:

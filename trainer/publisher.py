@@ -112,7 +112,7 @@ class Publisher:
         check_settings(sampler, self._config, self._learner.model, self._tokenizer)
         if self._config.inference.colocate:
             sampler.post("/wake_up")  # an earlier trainer may have died during its step
-        self.exact &= sampler.setting("vllm_config.model_config.dtype") == "torch.float32"
+        self.exact &= sampler.is_float32()
 
     def _try_out(self, sampler: Sampler) -> None:
         if not self._samplers.access.retokenize:

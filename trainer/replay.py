@@ -14,7 +14,7 @@ from envlib.errors import DistaffError
 from envlib.packing import PackedGroup
 from envlib.pretrained import load_tokenizer
 from envlib.protocol import Batch
-from envlib.rundir import STORE, exclusive
+from envlib.rundir import STORE, checkpoint_path, exclusive
 from modellib.loading import vocab_size
 from trainer import checkpoints
 from trainer.crew import dismiss, follow, lead
@@ -40,8 +40,14 @@ def replay(config: RunConfig, dump: Path, run_dir: Path, seat: Seat | None) -> N
             return follow(config, ranks)
         with exclusive(run_dir, "trainer"):
             latest, tokenizer = last_good(run_dir), load_tokenizer(name)
-            step = saved = checkpoints.read_step(latest, name, lora_settings(own)) if latest else 0
+            step = checkpoints.read_step(latest, name, lora_settings(own)) if latest else 0
             learner = lead(config, ranks, latest)
+
+            def save(step: int) -> None:
+                if step and not checkpoint_path(run_dir, step).exists():
+                    checkpoints.save(run_dir, step, name, learner, tokenizer)
+                    checkpoints.prune(run_dir, own.keep_checkpoints)
+
             with closing(MetricsLog(run_dir, step, config)) as metrics:
                 for batch in itertools.islice(_batches(dump, learner), step, own.steps):
                     began, step = time.monotonic(), batch.step
@@ -50,11 +56,8 @@ def replay(config: RunConfig, dump: Path, run_dir: Path, seat: Seat | None) -> N
                     loss, norm = (line.get(f"train/{name}", math.nan) for name in ("loss", "grad_norm"))
                     log.info("step %d: loss %.4g, gradient norm %.4g", step, loss, norm)
                     if step % own.checkpoint_every == 0:
-                        checkpoints.save(run_dir, saved := step, name, learner, tokenizer)
-                        checkpoints.prune(run_dir, own.keep_checkpoints)
-            if step > saved:
-                checkpoints.save(run_dir, step, name, learner, tokenizer)
-                checkpoints.prune(run_dir, own.keep_checkpoints)
+                        save(step)
+            save(step)
         dismiss(ranks)
     if not step:
         raise DistaffError(f"{dump} has no group whose rewards differ, so there is nothing to learn from")
@@ -70,10 +73,11 @@ def _batches(dump: Path, learner: Learner) -> Iterator[Batch]:
         except ValueError as error:
             raise DistaffError(f"{dump}, line {line}: {error}. Is the dump of another model?") from None
         outcome = PackedGroup.of(group).outcome(group.env or "dump", 0)
-        batch.outcomes.append(
-            outcome.model_copy(update={"dropped": None if group.has_signal() else "no_signal"})
-        )
-        batch.groups += [group] if group.has_signal() else []
+        if group.has_signal():
+            batch.groups.append(group)
+        else:
+            outcome.dropped = "no_signal"
+        batch.outcomes.append(outcome)
         if len(batch.groups) == learner.config.groups_per_step:
             yield batch
             batch = Batch(step=batch.step + 1, outcomes=[], groups=[])

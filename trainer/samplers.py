@@ -109,6 +109,9 @@ class Sampler:
         except (LookupError, TypeError, ValueError):
             raise self.service.refusal("it does not echo a prompt's log-probabilities", 500) from None
 
+    def is_float32(self) -> bool:
+        return self.setting("vllm_config.model_config.dtype") == "torch.float32"
+
     def complete(self, request: dict[str, Any], label: Label) -> dict[str, Any]:
         assert self.model
         reply = self.post("/v1/completions", request | {"model": label.adapter or self.model.name})

@@ -29,6 +29,10 @@ Listed = BeforeValidator(
 """A list may also be one value, or several with commas or spaces between them."""
 
 
+def first_gpu(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
 def _host(value: str) -> str:
     try:
         return LOOPBACK if value.lower() == "localhost" else str(ipaddress.ip_address(value))

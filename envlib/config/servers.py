@@ -23,6 +23,7 @@ from envlib.config.fields import (
     Listed,
     Section,
     ServerUrl,
+    first_gpu,
 )
 
 Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
@@ -138,7 +139,7 @@ class InferenceConfig(ServerConfig):
         return self
 
     def gpus_of(self, server: int) -> list[int]:
-        first, each = int(self.device.partition(":")[2] or 0), self.tensor_parallel
+        first, each = first_gpu(self.device), self.tensor_parallel
         return (self.gpus or list(range(first, first + self.servers * each)))[server * each :][:each]
 
 

@@ -7,7 +7,7 @@ from pydantic import (
     model_validator,
 )
 
-from envlib.config.fields import AnyCase, Device, Dtype, Listed, Section
+from envlib.config.fields import AnyCase, Device, Dtype, Listed, Section, first_gpu
 
 Algorithm = Literal["grpo", "rloo", "dr_grpo", "gspo", "cispo"]
 Aggregation = Literal["token", "episode", "constant"]
@@ -148,5 +148,5 @@ class TrainerConfig(Section):
 
     def gpus(self) -> range:
         """Those of the ranks, on a machine that has any."""
-        first = int(self.device.partition(":")[2] or 0)
+        first = first_gpu(self.device)
         return range(first, first + self.ranks * (self.device != "cpu"))

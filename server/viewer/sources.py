@@ -14,7 +14,7 @@ from envlib.group import ScoredDataGroup
 from envlib.packing import PackedGroup
 from envlib.protocol import Outcome, TrainerInfo
 from envlib.rundir import STORE, read_metrics
-from server.store import FORMAT
+from server.store import checked_format
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,9 @@ class RunSource:
             )
         try:
             db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
-            found = db.execute("PRAGMA user_version").fetchone()[0]
+            checked_format(db, path)
         except sqlite3.Error as error:
             raise DistaffError(f"{path} did not open as a rollout store: {error}") from None
-        if found > FORMAT:
-            raise DistaffError(f"{path} has format {found}, which is newer than this Distaff. Upgrade it")
         db.row_factory = sqlite3.Row
         return db
 
