@@ -14,7 +14,7 @@ PANELS = {"train": "Training reward, sampled", "eval": "Held-out reward, greedy,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("env", help="the environment's name, such as memagent")
+    parser.add_argument("--env", default="memagent", help="the environment's name. Default: memagent")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--out", type=Path, help="default: docs/ENV.png")
     args = parser.parse_args()
