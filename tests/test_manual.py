@@ -1,11 +1,13 @@
-"""The manual's commands and code blocks. Four pages are followed for real, and the others are parsed."""
+"""The manual's commands and code blocks. Four pages are followed for real, and the others are parsed.
+
+`test_manual_long.py` runs those others.
+"""
 
 import contextlib
 import itertools
 import logging
 import re
 import runpy
-import shlex
 import sys
 
 import httpx
@@ -16,23 +18,13 @@ import envlib.cli
 import launcher.cli
 from envlib.settings import load_config
 from launcher.environments import resolve_environments
+from tests.manual import PAGES, SHORT, blocks, commands
 from tests.support import DISTAFF, PRETRAINED, ROOT, embedded, finished, json_lines, started
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOLLOWED = [
     ROOT / "README.md",
     *(ROOT / f"docs/{name}.md" for name in ("environments", "inspecting", "results")),
 ]
-SHORT = [f"--set={item}" for item in ("trainer.steps=1", "trainer.groups_per_step=1", "env.eval_tasks=2")]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def commands(block):
-    lines = block.replace("\\\n", " ").replace(" &\n", "\n").replace(" & ", " ").splitlines()
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 @pytest.fixture
