@@ -15,7 +15,7 @@ from envlib.client import InferenceClient
 from envlib.config import APIServerConfig, RunConfig, loopback_url
 from envlib.pretrained import load_tokenizer
 from modellib.loading import load_model
-from tests.support import ROOT, free_port, plain_logprobs, serving, wait_until
+from tests.support import ROOT, free_port, plain_logprobs, serving, wait_for_health
 from trainer.learner import Learner
 from trainer.lora import add_adapter
 from trainer.publisher import Publisher
@@ -37,11 +37,6 @@ def vllm(folder, log, trainer=None, **inference):
     url = loopback_url(free_port())
     config = {"model": folder, "trainer": trainer or {}, "inference": VLLM | inference | {"urls": [url]}}
 
-    def ready():
-        assert process.poll() is None, Path(log).read_text()[-3000:]
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health").is_success
-
     with (
         Path(log).open("w") as output,
         subprocess.Popen(
@@ -54,7 +49,7 @@ def vllm(folder, log, trainer=None, **inference):
     ):
         process.stdin.write(json.dumps({"config": config, "run_dir": "."}).encode() + b"\n")
         process.stdin.flush()
-        wait_until(ready, 500)
+        wait_for_health(process, url, log, 500)
         yield url
 
 

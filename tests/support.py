@@ -11,6 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 import transformers
@@ -231,6 +232,15 @@ def wait_until(condition, seconds=180):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
+
+
+def wait_for_health(process, url, log, seconds=180):
+    def ready():
+        assert process.poll() is None, Path(log).read_text()[-3000:]
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health").is_success
+
+    wait_until(ready, seconds)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The commands that `test_manual.py` only parses, run as processes with the real model.
 
-Each is as its page has it, but on free ports and with flags that make it brief.
+Each is as its page has it, but on free ports and with flags that make it brief or its model small.
 """
 
 import collections
@@ -10,10 +10,10 @@ import re
 import shutil
 import sys
 
-import httpx
 import pytest
 import yaml
 
+from envlib.config import loopback_url
 from tests.manual import SHORT, blocks, commands
 from tests.support import (
     DISTAFF,
@@ -24,7 +24,7 @@ from tests.support import (
     json_lines,
     real_data,
     started,
-    wait_until,
+    wait_for_health,
 )
 
 pytestmark = pytest.mark.long
@@ -36,7 +36,7 @@ class Terminal:
         self.ports = collections.defaultdict(free_port)
 
     def url(self, port=9001):
-        return f"http://127.0.0.1:{self.ports[port]}"
+        return loopback_url(self.ports[port])
 
     def _command(self, words):
         program = {"distaff": DISTAFF, "python": sys.executable}.get(words[0], words[0])
@@ -52,19 +52,12 @@ class Terminal:
         """An environment's command, against the server that stands for port 9001."""
         return self.run(words, "--openai.base_url", f"{self.url()}/v1", "--env.eval_tasks", 2, *more)
 
-    def start(self, words, *more):
-        log = self.folder / f"{len(list(self.folder.glob('*.log')))}.log"
+    def start(self, words, *more, log):
         return self._background.enter_context(started(*self._command(words), *more, cwd=self.folder, log=log))
 
     def serve(self, words=("distaff", "infer", "--model", PRETRAINED), port=9001):
-        server = self.start(words, "--port", self.ports[port])
-
-        def answers():
-            assert server.poll() is None
-            with contextlib.suppress(httpx.TransportError):
-                return httpx.get(f"{self.url(port)}/health").is_success
-
-        wait_until(answers)
+        log = self.folder / f"{port}.log"
+        wait_for_health(self.start(words, "--port", self.ports[port], log=log), self.url(port), log)
 
     def steps(self, run):
         return [line["step"] for line in json_lines(self.folder / "runs" / run / "metrics.jsonl")]
@@ -106,7 +99,7 @@ def test_running_by_hand(terminal):
     terminal.serve(api, 8000)
     terminal.serve(infer)
     servers = ["--env.rollout_server_url", terminal.url(8000), "--openai.base_url", f"{terminal.url()}/v1"]
-    env = terminal.start(serve, *servers, "--env.eval_tasks", 2)
+    env = terminal.start(serve, *servers, "--env.eval_tasks", 2, log=terminal.folder / "env.log")
     ports = [f"--set=api.port={terminal.ports[8000]}", f"--set=inference.port={terminal.ports[9001]}"]
     terminal.run(train, *SHORT, *ports)
     assert (env.wait(60), terminal.steps("manual")) == (0, [0, 1])
@@ -120,8 +113,7 @@ def test_servers_that_are_running(terminal):
     assert terminal.steps("demo") == [0, 1]
 
     terminal.run(["distaff", "new", "my_env"])
-    terminal.serve()
-    places = {"https://HOST/v1": "http://127.0.0.1:9001/v1", "NAME": PRETRAINED}
+    places = {"https://HOST/v1": "http://127.0.0.1:8100/v1", "NAME": PRETRAINED}
     assert evaluated(terminal.run([places.get(word, word) for word in hosted], "--env.eval_tasks", 2))
 
 
