@@ -13,8 +13,9 @@ from envlib.data.sources import data_files, find_file, read_rows, split_name
 from envlib.data.spool import Spool, Spooled
 from envlib.env.base import BaseEnv, Split
 from envlib.env.runner import EnvRunner
-from envlib.env.scored_items import Item, ScoredDataItem, tokenize_for_trainer
+from envlib.env.scored_items import Item, ScoredDataItem
 from envlib.policy.policy import Policy
+from envlib.policy.retokenize import tokenize_for_trainer
 from envlib.policy.scripted import ScriptedPolicy
 from envlib.runtime.errors import DistaffError, PromptTooLong, Unreachable
 from envlib.runtime.memory_lock import MemoryLock, device_name

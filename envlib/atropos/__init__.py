@@ -8,7 +8,8 @@ from typing import Any
 
 from envlib.atropos.config import APIServerConfig, BaseEnvConfig, EvalHandlingEnum
 from envlib.atropos.env import BaseEnv, ScoredDataGroup
-from envlib.env.scored_items import Item, ScoredDataItem, tokenize_for_trainer
+from envlib.env.scored_items import Item, ScoredDataItem
+from envlib.policy.retokenize import tokenize_for_trainer
 
 ServerBaseline = APIServerConfig
 Message = dict[str, Any]
