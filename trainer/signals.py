@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from envlib.runtime import heartbeat
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -51,6 +53,7 @@ def waiting() -> Iterator[None]:
         _state.waiting = True
         if _state.received is not None:
             raise Stopped(_state.received)
-        yield
+        with heartbeat.idle():
+            yield
     finally:
         _state.waiting = False

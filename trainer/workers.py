@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from envlib.config import RunConfig
+from envlib.runtime import heartbeat
 from envlib.types.serialization import AnyGroup, SerializedGroup, as_serialized
 from modellib.attention_window import configured_window
 from modellib.deferred import open_model
@@ -91,9 +92,10 @@ def stop_workers(world: World) -> None:
 
 def worker_loop(config: RunConfig, world: World) -> None:
     """Build this rank's learner, and run the commands of rank 0 until it calls `stop_workers`."""
-    checkpoint = world.broadcast()
+    next_command = heartbeat.idle()(world.broadcast)
+    checkpoint = next_command()
     learner = _load(Learner, config, world, checkpoint and Path(checkpoint))
-    while command := world.broadcast():
+    while command := next_command():
         match command:
             case ["step", version]:
                 learner.step(broadcast_groups(world), version)

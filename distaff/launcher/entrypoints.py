@@ -16,7 +16,8 @@ from pathlib import Path
 from distaff.launcher.startup import reserve_for_embedded
 from distaff.launcher.supervisor import CRASHED
 from envlib.config import INFERENCE_PORT, RunConfig, ServerConfig
-from envlib.runtime.errors import command
+from envlib.runtime import heartbeat
+from envlib.runtime.errors import Unreachable, command
 from envlib.runtime.imports import heavy_imports
 from envlib.runtime.pretrained import model_folder
 from trainer.distributed.rank_info import RankInfo
@@ -70,13 +71,17 @@ def _run_server(config: RunConfig, index: int) -> None:
         run_inference(config.required_model(), settings, config.trainer.routing_replay)
 
 
-def _run_env(config: RunConfig, name: str) -> None:
+def _run_env(config: RunConfig, name: str, status: heartbeat.StatusFile | None) -> None:
     from distaff.environments import resolve_environments
     from envlib.commands.serve import serve
+    from envlib.env.crashes import CrashGuard
     from envlib.env.runner import EnvRunner
 
     env = resolve_environments(config)[name]
-    asyncio.run(serve(EnvRunner(env.cls(env.config, env.servers), config.seed, config.wait_timeout)))
+    with heartbeat.idle():  # the trainer's `wait_timeout` limits the time that an environment takes to start
+        runner = EnvRunner(env.cls(env.config, env.servers), config.seed, config.wait_timeout)
+    runner.episodes.crash_guard = status and CrashGuard(status, env.config.max_episodes)
+    asyncio.run(serve(runner))
 
 
 def _exit_with_launcher() -> None:
@@ -86,7 +91,7 @@ def _exit_with_launcher() -> None:
     os.killpg(0, signal.SIGKILL)  # each child of the launcher leads its own process group
 
 
-def _run_role(role: str, argument: str = "0") -> None:
+def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | None = None) -> None:
     """Run one role. `argument` is the server index, the rank or the environment name."""
     payload = json.loads(sys.stdin.readline())
     config, run_dir = RunConfig.model_validate(payload["config"]), Path(payload["run_dir"])
@@ -105,13 +110,25 @@ def _run_role(role: str, argument: str = "0") -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         run_trainer(config, run_dir, payload["owns_servers"], RankInfo(rank, rank, payload["init_method"]))
     else:
-        _run_env(config, argument)
+        _run_env(config, argument, status)
+
+
+def _run_with_heartbeat(arguments: list[str]) -> None:
+    """Run a role, and keep the launcher informed of its progress."""
+    if (status := heartbeat.inherited_status_file()) is None:
+        return _run_role(*arguments)
+    try:
+        with heartbeat.sampling(status.write_sample):
+            _run_role(*arguments, status=status)
+    except Unreachable:
+        status.mark_gave_up()
+        raise
 
 
 if __name__ == "__main__":
     try:
         with command():
-            _run_role(*sys.argv[1:])
+            _run_with_heartbeat(sys.argv[1:])
     except Exception as error:  # `command` has no explanation for this error, so a restart may help
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(CRASHED)

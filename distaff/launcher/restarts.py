@@ -21,6 +21,10 @@ class RestartLimit:
         self.log(f"warning: {reason}\nRestarting {name} ({self._counts[name]} of {self._limit} restarts)")
         return True
 
+    def refund(self, name: str, count: int) -> None:
+        """Take back restarts whose cause has been removed."""
+        self._counts[name] = max(0, self._counts[name] - count)
+
     def limit_error(self, reason: DistaffError) -> DistaffError:
         """Return the error to report for a process that has no restarts left."""
         if not self._limit:

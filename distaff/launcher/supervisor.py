@@ -7,19 +7,27 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from envlib.config import RunConfig
 from envlib.runtime.errors import WARNING, DistaffError
+from envlib.runtime.heartbeat import CRASHED as CRASHED
+from envlib.runtime.heartbeat import STATUS_VARIABLE, StatusFile
 from envlib.runtime.memory_lock import FOLDER_VARIABLE
 from trainer.weight_sync import shared_memory
 
-CRASHED = 70
-"""A child's exit status after an unexpected exception, as opposed to an error that the user must fix."""
 GRACE_SECONDS = 5
+STACK_SECONDS = 2
+"""How long an aborted process gets to write its stacks."""
+KILL_SECONDS = 300
+"""How long a killed process gets to exit. Freeing a large model's memory can take a while."""
 POLL_SECONDS = 0.02
 TAIL_LINES = 12
 TAIL_BYTES = 8192
@@ -31,7 +39,7 @@ def encode_startup_payload(config: RunConfig, run_dir: Path | str, **trainer_set
     return json.dumps({"config": config.model_dump(mode="json"), "run_dir": str(run_dir), **trainer_settings})
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Child:
     """A process that the supervisor started. `name` is what messages call it."""
 
@@ -40,6 +48,10 @@ class Child:
     log: Path
     log_start: int
     """The byte offset of this process's output in the log, which earlier processes may have written to."""
+    status: StatusFile = field(default_factory=lambda: _new_status_file())
+    started_at: float = field(default_factory=time.monotonic)
+    stall: str | None = None
+    """What happened to the process, if it was aborted for making no progress."""
 
     @property
     def reported_user_error(self) -> bool:
@@ -48,9 +60,12 @@ class Child:
 
     def exit_error(self) -> DistaffError:
         """Return an error that says how the child exited and quotes the end of its log."""
+        if self.stall:
+            return DistaffError(f"{self.name} {self.stall}. The stacks of its threads are in {self.log}")
         with self.log.open("rb") as file:
             file.seek(max(self.log_start, self.log.stat().st_size - TAIL_BYTES))
-            lines = file.read().decode(errors="replace").splitlines()[-TAIL_LINES:]
+            lines = file.read().decode(errors="replace").splitlines()
+        lines = [line for line in lines if not line.startswith("Extension modules: ")][-TAIL_LINES:]
         code = self.process.returncode
         outcome = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
         if code == -signal.SIGKILL:
@@ -82,28 +97,38 @@ class Supervisor:
         for signum in STOP_SIGNALS:
             signal.signal(signum, signal.SIG_IGN)  # a second Ctrl-C must not interrupt the clean-up
         _signal_groups(self.children, signal.SIGTERM)
+        _signal_groups(self.children, signal.SIGCONT)  # a stopped child could not clean up
         deadline = time.monotonic() + GRACE_SECONDS
         while any(map(_has_processes, self.children)) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        _kill(self.children)
-        for signum, handler in self._handlers.items():
-            signal.signal(signum, handler)
+        try:
+            _kill(self.children)
+        finally:
+            for signum, handler in self._handlers.items():
+                signal.signal(signum, handler)
 
-    def start(self, name: str, *role: str) -> Child:
-        """Start a child. `role` is its arguments to `entrypoints`, and also names its log file."""
-        log = self._log_dir / f"{'-'.join(role)}.log"
+    def start(self, name: str, *role: str, note: str = "") -> Child:
+        """Start a child. `role` is its arguments to `entrypoints`, and also names its log file.
+
+        The child finds `note` in its status file.
+        """
+        log, status = self._log_dir / f"{'-'.join(role)}.log", _new_status_file()
+        status.write_note(note)
+        variables = {FOLDER_VARIABLE: str(self._log_dir.resolve()), STATUS_VARIABLE: str(status.descriptor)}
         with log.open("ab") as output:
             log_start = output.tell()
             # -P stops a server.py or trainer/ in the working directory from shadowing Distaff's packages.
             process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "distaff.launcher.entrypoints", *role],
+                [sys.executable, "-P", "-u", "-Xfaulthandler", "-m", "distaff.launcher.entrypoints", *role],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
-                env=os.environ | {FOLDER_VARIABLE: str(self._log_dir.resolve())},
+                # In a session of its own, a stopped child would not be woken when the launcher dies.
+                process_group=0,
+                pass_fds=[status.descriptor],
+                env=os.environ | variables,
             )
-        self.children.append(Child(name, process, log, log_start))
+        self.children.append(Child(name, process, log, log_start, status))
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):  # the child has already died; its exit status shows that
             process.stdin.write(self._startup_payload.encode() + b"\n")
@@ -116,9 +141,28 @@ class Supervisor:
         self.children.remove(child)
         self._log_offsets.pop(child.name, None)
 
+    def abort(self, children: Sequence[Child], stalls: Mapping[Child, str]) -> None:
+        """End children and their descendants, after each has written its threads' stacks to its log.
+
+        `stalls` says what happened to the children that are at fault.
+        """
+        for child in children:
+            child.stall = stalls.get(child)
+        # Those that are not at fault are held still, or they would exit by themselves and write no stacks.
+        _signal_groups(list(children), signal.SIGSTOP)
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                leader = psutil.Process(child.process.pid)
+                for process in [leader, *leader.children(recursive=True)]:
+                    _abort(process)
+        _signal_groups(list(children), signal.SIGKILL)
+        for child in children:
+            _wait_for_exit(child)
+
     def stop_gracefully(self, child: Child, seconds: float) -> None:
         """Send SIGTERM and wait up to `seconds` for the child to exit. A stop signal ends the wait."""
         child.process.terminate()
+        _signal_groups(self.children, signal.SIGCONT)  # saving may need a child that has been stopped
         with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
             child.process.wait(seconds)
 
@@ -158,9 +202,38 @@ def _kill(children: list[Child]) -> None:
     """Kill the children and their descendants, and wait for the children to exit."""
     _signal_groups(children, signal.SIGKILL)
     for child in children:
+        _wait_for_exit(child)
         with contextlib.suppress(BrokenPipeError):
             child.process.communicate()
+        os.close(child.status.descriptor)
     shared_memory.remove_leftovers()  # in case the trainer was killed during a weight update
+
+
+def _wait_for_exit(child: Child) -> None:
+    try:
+        child.process.wait(KILL_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise DistaffError(
+            f"{child.name} (process {child.process.pid}) does not exit after SIGKILL, so it is stuck in a "
+            "driver or a file system. Reboot the machine or use another. The same command resumes the run"
+        ) from None
+
+
+def _abort(process: psutil.Process) -> None:
+    """Send SIGABRT, on which Python's fault handler writes all stacks even if the interpreter is stuck."""
+    with contextlib.suppress(psutil.Error):
+        if hasattr(process, "rlimit"):
+            process.rlimit(psutil.RLIMIT_CORE, (0, 0))  # a core dump would be as large as the model
+        process.send_signal(signal.SIGABRT)
+        process.resume()
+        deadline = time.monotonic() + STACK_SECONDS
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+
+def _new_status_file() -> StatusFile:
+    with tempfile.TemporaryFile() as file:
+        return StatusFile(os.dup(file.fileno()))
 
 
 def _signal_groups(children: list[Child], signum: signal.Signals) -> None:

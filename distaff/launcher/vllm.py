@@ -10,14 +10,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from threading import Thread
 
 import httpx
+import psutil
 
 from distaff.launcher.startup import reserve_memory_until_up
 from envlib.config import APIServerConfig, RunConfig, loopback_url
 from envlib.config.fields import resolve_dtype
 from envlib.config.loading import validate
+from envlib.runtime import heartbeat
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.pretrained import model_folder, trusts_remote_code
 from envlib.runtime.redaction import run_token
@@ -31,6 +35,9 @@ EXIT_SECONDS = 5
 OWN_GPU_SHARE, SHARED_GPU_SHARE = 0.9, 0.3
 KEEP_ALIVE_SECONDS = 75
 MAX_STOPS = 1024
+PROBE_SECONDS = 0.5
+BUSY_CPU_SHARE = 0.03
+"""A starting vLLM that uses more than this share of one core counts as making progress."""
 
 # Importing vLLM takes many seconds, so this script reads the version file behind its /version route.
 _VERSION_SCRIPT = """
@@ -94,12 +101,42 @@ def run_vllm(config: RunConfig, index: int, port: int) -> None:
     devices = ["cpu"] * config.inference.colocate if on_cpu else [f"cuda:{gpu}" for gpu in gpus]
     reserve_memory_until_up(devices, loopback_url(port), config.wait_timeout)
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
+    Thread(target=_report_progress, args=[loopback_url(port)], daemon=True).start()
     status = _wait_for_exit(process, loopback_url(port))
     if status == -signal.SIGKILL:
         signal.raise_signal(signal.SIGKILL)  # so that the launcher reports a likely out-of-memory kill
     sys.exit(128 - status if status < 0 else status)
 
 
+@heartbeat.watched(by_stack=False)
+def _report_progress(url: str) -> None:
+    """Beat whenever vLLM's engine answers, or, before its port is open, whenever vLLM computes.
+
+    `/health` would not do, because the front end answers it even while the engine is stuck. The engine
+    answers `/weight_info` itself, between two forward passes.
+    """
+    used = 0.0
+    with httpx.Client(base_url=url, trust_env=False, timeout=None) as http:
+        while True:
+            try:
+                http.get("/weight_info")
+                heartbeat.beat()
+            except httpx.TransportError:
+                before, used = used, _cpu_seconds_of_descendants()
+                if abs(used - before) > BUSY_CPU_SHARE * PROBE_SECONDS:
+                    heartbeat.beat()
+            time.sleep(PROBE_SECONDS)
+
+
+def _cpu_seconds_of_descendants() -> float:
+    total = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+@heartbeat.idle()
 def _wait_for_exit(process: subprocess.Popen[bytes], url: str) -> int:
     """Wait for vLLM to exit, and return its exit status.
 
@@ -181,6 +218,7 @@ def vllm_environment(config: RunConfig, index: int, on_cpu: bool) -> dict[str, s
     defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     # By default vLLM closes an idle connection after 5 s, which can race with a client's next request.
     defaults["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = str(KEEP_ALIVE_SECONDS)
+    defaults["PYTHONFAULTHANDLER"] = "1"  # so that the processes of a stalled vLLM log their stacks
     defaults |= dict.fromkeys(["VLLM_MAX_STOP_STRINGS", "VLLM_MAX_STOP_TOKEN_IDS"], str(MAX_STOPS))
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     # With thread binding, vLLM would reserve a core even though it takes turns with the trainer.

@@ -19,6 +19,7 @@ import httpx
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from envlib.runtime import heartbeat
 from envlib.runtime.errors import DistaffError, Unreachable, first_line
 from envlib.runtime.redaction import register_secret, run_token
 from envlib.types.serialization import MEDIA_TYPE, SerializedGroup
@@ -39,6 +40,7 @@ _CONNECTION_LOST = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError
 
 KEEP_ALIVE_SECONDS = 3
 """Shorter than uvicorn's 5 s, so that no request is sent on a connection that the server is closing."""
+API_RESPONSE_SECONDS = 120
 START_SECONDS = 120
 """Once one inference server is up, the others get this long to start."""
 START_POLL_SECONDS = 0.2
@@ -71,6 +73,7 @@ def back_off(error: Exception, waited: float) -> float:
     return min(1.0, 0.1 + waited / 10)
 
 
+@heartbeat.idle()
 def retry(attempts: Sequence[tuple[Callable[[], T], RetryPolicy]], began: float | None = None) -> T:
     """Make each attempt in turn until one succeeds, backing off whenever all of them have failed.
 
@@ -178,6 +181,7 @@ class Service:
         with suppress(*FAILURES):
             await aretry(partial(self.aonce, path, timeout=2), policy)
 
+    @heartbeat.idle()
     def once(self, path: str, body: Body = None, timeout: float | None = None) -> httpx.Response:
         return self._raise_for_status(self._client.send(self._request(path, body, timeout)))
 
@@ -292,7 +296,7 @@ def _retry_after(header: str | None) -> float | None:
 
 
 def rollout_api(url: str, wait_timeout: float) -> Service:
-    service = Service("the rollout API", url, "distaff api", wait_timeout, timeout=120, key=run_token())
+    service = Service("the rollout API", url, "distaff api", wait_timeout, API_RESPONSE_SECONDS, run_token())
     service.accept(MEDIA_TYPE)
     return service
 

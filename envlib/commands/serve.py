@@ -8,6 +8,7 @@ from typing import Any
 from envlib.clients.http import HTTPStatusError, Service, rollout_api
 from envlib.commands import Command
 from envlib.env.runner import EnvRunner
+from envlib.runtime import heartbeat
 from envlib.runtime.progress import progress_bar
 from envlib.types.group import ScoredDataGroup
 from envlib.types.protocol import EnvInfo, Evaluation, Work, WorkRequest
@@ -21,7 +22,9 @@ ALLOCATIONS_PER_COLLECTION = 50_000
 async def serve(runner: EnvRunner) -> None:
     config = runner.env.config
     api = rollout_api(config.rollout_server_url, runner.wait_timeout)
-    await runner.start()
+    heartbeat.beat_on_event_loop()
+    with heartbeat.idle():  # loading data is limited by the trainer's `wait_timeout` instead
+        await runner.start()
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     info = EnvInfo(
         name=runner.name,

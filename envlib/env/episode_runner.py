@@ -1,6 +1,7 @@
 """`EpisodeRunner`: runs an environment's episodes, each with a time limit and with its errors counted."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+from envlib.env.crashes import CrashGuard, SetAside, task_label
 from envlib.env.evaluation import evaluate_tasks
 from envlib.env.scored_items import Item, group_of_items
 from envlib.env.timeouts import time_limit
@@ -44,6 +46,8 @@ class EpisodeRunner:
         self.journal: Journal | None = None
         """Where the default `evaluate` hook saves its predictions, if anywhere."""
         self.has_tokenizer = True
+        self.crash_guard: CrashGuard | None = None
+        """Set if a launcher restarts this process when it dies."""
         self._logged_errors: set[str] = set()
 
     def overrides(self, hook: str) -> bool:
@@ -56,6 +60,10 @@ class EpisodeRunner:
             tasks = type(self.env).tasks(self.env, split)  # an author may keep a list in `self.tasks`
             self.splits[split] = tasks if hasattr(tasks, "__getitem__") else list(tasks)
         return self.splits[split]
+
+    def guarded(self, label: Callable[[], str]) -> contextlib.AbstractAsyncContextManager[None]:
+        """Run one task in the block, so that it can be found and set aside if it kills the process."""
+        return self.crash_guard.running(label()) if self.crash_guard else contextlib.nullcontext()
 
     def on_run_update(self, name: str, run_dir: str, version: int, final_step: int) -> None:
         """Called with the state of the run. Only an environment that saves state of its own needs it."""
@@ -97,7 +105,15 @@ class EpisodeRunner:
 
     async def evaluate(self, title: str, tasks: Sequence[Any], journal: Journal | None) -> dict[str, float]:
         """Run each task once, greedily, and return the mean metrics. `title` names the progress bar."""
-        run, serving = partial(self.run_episode, training=False), current_ticket.get().version is not None
+
+        async def run(task: Any, index: int) -> Episode:
+            try:
+                async with self.guarded(partial(task_label, task, "held-out", index)):
+                    return await self.run_episode(task, index, training=False)
+            except SetAside as error:
+                return Episode(error=self.describe_error(error))
+
+        serving = current_ticket.get().version is not None
         return await evaluate_tasks(
             title, tasks, run, self.env.config.max_error_share, journal, logged=not serving
         )

@@ -4,17 +4,19 @@ import asyncio
 import itertools
 import logging
 from collections import deque
+from functools import partial
 from typing import Any
 
 from envlib.config import BaseEnvConfig, mutable_keys, public_settings
 from envlib.env.base import BaseEnv
+from envlib.env.crashes import task_label
 from envlib.env.health import HealthMonitor
 from envlib.env.timeouts import ThreadPerCall
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.redaction import redact
 from envlib.types.group import ScoredDataGroup, is_number
 from envlib.types.serialization import SerializedGroup
-from envlib.types.ticket import Ticket, current_ticket
+from envlib.types.ticket import Ticket, current_ticket, task_index
 
 log = logging.getLogger("distaff")
 
@@ -52,7 +54,8 @@ class EnvRunner:
         self._seed = f"{seed}/{self.name}"
         self._task_counter = itertools.count()
         self._backlog: deque[Any] = deque()
-        self._items: dict[int, Any] = {}
+        self._items: dict[int, tuple[Any, int | None]] = {}
+        """For each open ticket, its item and that item's index among the training tasks, if it has one."""
         for server in env.server.pool.servers:
             server.service.wait_timeout = wait_timeout
 
@@ -128,17 +131,31 @@ class EnvRunner:
     async def evaluation(self, version: int | None = None) -> dict[str, float]:
         """Call the `evaluate` hook, and return its metrics without any `eval/` prefix."""
         current_ticket.set(Ticket(self._seed, 0, version, training=False))
-        await self.env.evaluate()
+        if self.episodes.overrides("evaluate"):
+            async with self.episodes.guarded(lambda: "the evaluate hook"):
+                await self.env.evaluate()
+        else:
+            await self.env.evaluate()
         metrics = dict(self.env.eval_metrics) | await self.episodes.take_metrics()
         self.env.eval_metrics = type(self.env.eval_metrics)()  # an author may keep a dict there
         if unusable := [name for name, value in metrics.items() if not is_number(value)]:
             log.warning("these evaluation metrics are not finite numbers, and are left out: %s", unusable)
         return {name.removeprefix("eval/"): float(metrics[name]) for name in metrics if name not in unusable}
 
+    async def _next_item(self, number: int) -> tuple[Any, int | None]:
+        if self._backlog:
+            return self._backlog.popleft(), None
+        item = await self.env.get_next_item()
+        if self.episodes.overrides("get_next_item"):
+            return item, None
+        return item, task_index(self._seed, number, len(self.env.cached_tasks("train")))
+
     async def _collect(self, number: int) -> list[SerializedGroup]:
         if number not in self._items:
-            self._items[number] = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
-        result, backlog = await self.episodes.collect(self._items[number])
+            self._items[number] = await self._next_item(number)
+        item, index = self._items[number]
+        async with self.episodes.guarded(partial(task_label, item, "training", index)):
+            result, backlog = await self.episodes.collect(item)
         self._backlog += backlog or []
         results = result if isinstance(result, list) else [result]
         groups = [self._serialize(group) for group in results if group is not None]

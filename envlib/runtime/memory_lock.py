@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from envlib.runtime import heartbeat
+
 FOLDER_VARIABLE = "DISTAFF_MEMORY_LOCKS"
 """The launcher sets this variable to the folder of the lock files. Without it, the lock does nothing."""
 
@@ -51,6 +53,7 @@ class MemoryLock:
         ]
         self._held: list[int] = []
 
+    @heartbeat.idle()
     def acquire(self, exclusive: bool = False) -> None:
         """Block until every device is locked."""
         mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH

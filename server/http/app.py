@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 
 from envlib.config import LOOPBACK
+from envlib.runtime import heartbeat
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.redaction import TOKEN_VARIABLE, run_token
 from server.http.errors import HttpError
@@ -82,7 +83,13 @@ def listen(port: int, host: str = LOOPBACK) -> socket.socket:
     return listener
 
 
+class _Server(uvicorn.Server):
+    async def main_loop(self) -> None:
+        heartbeat.beat_on_event_loop()
+        await super().main_loop()
+
+
 def run_app(app: FastAPI, listener: socket.socket) -> None:
     # Clients drop an idle connection after 5 s. A longer timeout here avoids a race to close it.
     config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=75, timeout_graceful_shutdown=2)
-    uvicorn.Server(config).run([listener])
+    _Server(config).run([listener])

@@ -8,6 +8,7 @@ import torch
 from fastapi import FastAPI
 
 from envlib.config import ServerConfig, url_of
+from envlib.runtime import heartbeat
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.pretrained import load_tokenizer
 from modellib.attention_window import configured_window
@@ -23,8 +24,8 @@ log = logging.getLogger("distaff")
 def serve_inference(name: str, config: ServerConfig, routed_experts: bool, listener: socket.socket) -> None:
     # Each thread that has used torch keeps a pool of OpenMP workers. While two pools exist, the workers sleep
     # between operations instead of spinning, which slows decoding. So a short-lived thread loads the model.
-    with ThreadPoolExecutor(1) as loader:
-        completions = loader.submit(load, name, config, routed_experts).result()
+    with ThreadPoolExecutor(1) as loader, heartbeat.idle():
+        completions = loader.submit(heartbeat.watched()(load), name, config, routed_experts).result()
     log.info("%s is served at %s/v1", name, url_of(*listener.getsockname()[:2]))
     try:
         run_app(build_app(completions, config), listener)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from envlib.runtime import heartbeat
 from envlib.types.weight_version import UNSET
 from modellib.attention import apply_attention_window, enable_packed_attention
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
@@ -173,6 +174,7 @@ class Engine:
         return future
 
     @torch.no_grad()
+    @heartbeat.watched()
     def _run(self) -> None:
         while True:
             while not self._commands.empty() or not self._can_step():
@@ -191,6 +193,7 @@ class Engine:
         ready = not self.paused and not self.asleep and self._weights.present
         return ready and bool(self._waiting or self._cache.slots)
 
+    @heartbeat.idle()
     def _next_command(self) -> EngineCommand | None:
         try:
             return self._commands.get(timeout=IDLE_SECONDS)

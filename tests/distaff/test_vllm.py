@@ -39,8 +39,13 @@ signal.signal(signal.SIGTERM, clean_up)
 while not (folder / f"profiled-{port}").exists():
     time.sleep(0.02)
 
+def stuck_engine():
+    time.sleep(500)
+
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path == "/weight_info" and (folder / "stuck").exists():
+            stuck_engine()
         self.send_response(200)
         self.end_headers()
         self.wfile.write(b'{"weight_version": "default"}')

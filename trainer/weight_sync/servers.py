@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from threading import Thread
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from envlib.clients.http import FAILURES, START_SECONDS, HTTPStatusError
 from envlib.clients.served_model import ServedModel, find_model
 from envlib.config import APIServerConfig, RunConfig
 from envlib.config.loading import validate
+from envlib.runtime import heartbeat
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.memory_lock import MemoryLock
 from envlib.runtime.redaction import run_token
@@ -302,5 +303,14 @@ def in_background(action: Callable[[], T]) -> Future[T]:
 def in_parallel(
     action: Callable[[ServerHandle], T], servers: Sequence[ServerHandle]
 ) -> Iterator[tuple[ServerHandle, Future[T]]]:
-    """Start `action` for every server at once, and pair each server with its future."""
-    return zip(servers, [in_background(partial(action, server)) for server in servers], strict=True)
+    """Start `action` for every server at once, and yield each server with its future once that is done."""
+
+    def watched_action(server: ServerHandle) -> T:
+        with heartbeat.watched():
+            return action(server)
+
+    futures = [in_background(partial(watched_action, server)) for server in servers]
+    for server, future in zip(servers, futures, strict=True):
+        with heartbeat.idle():
+            wait([future])
+        yield server, future
