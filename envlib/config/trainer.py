@@ -24,7 +24,12 @@ class TrainerConfig(Section):
     steps: int = Field(
         100, ge=1, description="The number of steps. Each step trains on one batch and publishes new weights."
     )
-    groups_per_step: int = Field(8, ge=1, description="The number of groups in a batch.")
+    groups_per_step: int = Field(
+        8,
+        ge=1,
+        description="The number of groups in a batch. If a task gives several groups, they count as one, and "
+        "the same step trains on all of them.",
+    )
     max_tasks_per_step: int | None = Field(
         None,
         ge=1,

@@ -37,6 +37,7 @@ class TrainerInfo(WireModel):
     """The step of the checkpoint that the trainer starts from."""
     steps: Positive
     groups_per_step: Positive
+    """The groups in a batch. All the groups of one task count as one."""
     max_tasks_per_step: Positive
     max_staleness: Count
     envs: Positive = 1

@@ -160,7 +160,8 @@ class RolloutApi:
 
         if (lease := await self._liveness.poll(try_lease)) is None:
             busy = [name for name in ledger.env_names() if ledger.tickets(name)]
-            ready = f"{ledger.counts().by_state['queued']} of {ledger.trainer.groups_per_step} are ready"
+            done = sum(not task.sampling for task in ledger.pending_tasks())
+            ready = f"{done} of {ledger.trainer.groups_per_step} are ready"
             return self._still_waiting(busy, f"groups from {', '.join(busy)} ({ready})")
         bodies, cursors = lease.groups, ledger.data_cursors(request.step)
         metadata = protocol.Batch(step=request.step, outcomes=lease.outcomes, groups=[], places=cursors)

@@ -5,6 +5,9 @@
 
 Step s trains weight version s - 1 into version s. This file has the state transitions, `ledger_reader.py`
 has the read-only queries, and `store.py` has the schema.
+
+A task usually gives one group. Any further groups have rows of their own, with the keys `TICKET.N`. They
+share their task's place in a batch, so one step trains on all of them, and none is left to go stale.
 """
 
 import re
@@ -19,7 +22,7 @@ from envlib.types.group_checks import check_shape, check_supported
 from envlib.types.protocol import DataCursor, EnvInfo, Evaluation, Outcome, TrainerInfo
 from envlib.types.serialization import SerializedGroup
 from server.rollouts.errors import Conflict, InvalidGroup, NotFound, QueueFull
-from server.rollouts.ledger_reader import LedgerReader, StoredGroups
+from server.rollouts.ledger_reader import LedgerReader, StoredGroups, by_task
 from server.rollouts.store import open_store
 
 
@@ -128,8 +131,8 @@ class Ledger(LedgerReader):
             self.admit()
             if not self._batch_is_ready(oldest_version):
                 return None
-            queued = "SELECT id FROM tasks WHERE step IS NULL AND state = 'queued' ORDER BY version, id"
-            chosen = [row["id"] for row in self.db.execute(f"{queued} LIMIT ?", [trainer.groups_per_step])]
+            ready = [task for task in self.pending_tasks() if not task.sampling]
+            chosen = [row_id for task in ready[: trainer.groups_per_step] for row_id in task.ids]
             return self.lease_tasks(chosen) if chosen else self._batch(None)
 
     def lease_tasks(self, tasks: Sequence[int]) -> Lease:
@@ -216,7 +219,12 @@ class Ledger(LedgerReader):
             task = self._task(name, key)
             extra_key = re.fullmatch(r"([0-9]+)\.[0-9]+", key)
             if task is None and extra_key and (ticket := self._task(name, extra_key[1])):
-                task = self.open_extra(name, key, ticket["version"])
+                is_open = ticket["state"] == "sampling"
+                task = (
+                    self.open_further(ticket, key)
+                    if is_open
+                    else self.open_extra(name, key, ticket["version"])
+                )
             if task is None:
                 raise NotFound(f"'{name}' holds no ticket '{key:.40}'. Ask /v1/work for one", "key")
             if task["state"] != "sampling":
@@ -266,6 +274,19 @@ class Ledger(LedgerReader):
             raise QueueFull(f"the queue is full: api.max_queued is {self.config.max_queued:,}")
         return self.open_task(env, key, version, extra=True)
 
+    def open_further(self, ticket: sqlite3.Row, key: str) -> sqlite3.Row:
+        """Open a row for a further group of a ticket's task, under a key of the form `TICKET.N`.
+
+        A full queue does not hold the group back, because the step that would drain it waits for this task.
+        """
+        query = "SELECT count(*) FROM tasks WHERE env = ?1 AND key > ?2 || '.' AND key < ?2 || '/'"
+        if self._scalar(query, ticket["env"], ticket["key"]) >= (limit := self.config.max_queued):
+            raise Conflict(
+                f"the groups of task {ticket['key']} of '{ticket['env']}' do not fit the queue. "
+                f"Raise api.max_queued, which is {limit:,}"
+            )
+        return self.open_task(ticket["env"], key, ticket["version"], extra=True)
+
     def claim_open_task(self, env: str, version: int) -> sqlite3.Row | None:
         """Set the version of the environment's oldest open task, and return the task."""
         query = "SELECT key FROM tasks WHERE step IS NULL AND state = 'sampling' AND env = ? ORDER BY id"
@@ -292,13 +313,21 @@ class Ledger(LedgerReader):
         if not self._is_running():
             return 0
         trainer, run, counts = self.trainer, self.run, self.counts().by_state
-        outstanding = counts["sampling"] + counts["queued"]
-        query = "SELECT count(*) FROM tasks WHERE step IS NULL AND state = 'dropped' AND NOT extra"
+        outstanding = groups = counts["sampling"] + counts["queued"]
+        counted = "SELECT env, key FROM tasks WHERE step IS NULL AND (state != 'dropped' OR NOT extra)"
+        dropped = "SELECT count(*) FROM tasks WHERE step IS NULL AND state = 'dropped' AND NOT extra"
+        has_extras = "SELECT 1 FROM tasks WHERE step IS NULL AND state = 'queued' AND extra"
+        # An Atropos trainer's batch has a fixed number of samples, so there each group takes its own place.
+        if run["atropos"] is None and self._scalar(has_extras):
+            outstanding = len(self.pending_tasks())
+            tried = len(by_task(self.db.execute(counted)))
+        else:
+            tried = outstanding + self._scalar(dropped)
         batches = min(run["version"] + trainer.max_staleness + 1, trainer.steps) - run["leased_step"]
         return min(
             batches * trainer.groups_per_step - outstanding,
-            batches * trainer.max_tasks_per_step - outstanding - self._scalar(query),
-            self.config.max_queued - outstanding,
+            batches * trainer.max_tasks_per_step - tried,
+            self.config.max_queued - groups,
         )
 
     def _batch_is_ready(self, oldest_version: int) -> bool:
@@ -311,13 +340,12 @@ class Ledger(LedgerReader):
             return False
         # Leasing this batch must not leave more old tasks than the next steps can use in time. Those tasks
         # would go stale, which would select against long episodes.
-        query = "SELECT state, version FROM tasks WHERE step IS NULL AND state != 'dropped' ORDER BY version"
-        sampling = queued = 0
-        for state, version in self.db.execute(query):
-            sampling, queued = sampling + (state == "sampling"), queued + (state == "queued")
-            if sampling and sampling + max(0, queued - size) > size * (version - oldest_version):
+        sampling = ready = 0
+        for task in self.pending_tasks():
+            sampling, ready = sampling + task.sampling, ready + (not task.sampling)
+            if sampling and sampling + max(0, ready - size) > size * (task.version - oldest_version):
                 return False
-        return True
+        return ready >= size
 
     def _task(self, env: str, key: str) -> sqlite3.Row | None:
         return self.db.execute("SELECT * FROM tasks WHERE env = ? AND key = ?", [env, key]).fetchone()
@@ -349,8 +377,10 @@ class Ledger(LedgerReader):
             self._write("UPDATE run SET pruned_step = ?", [step])
 
     def _batch(self, step: int | None) -> Lease:
-        query = "SELECT id, outcome, reason FROM tasks WHERE step IS ? ORDER BY id"
-        rows = self.db.execute(query, [step]).fetchall()
+        query = "SELECT id, env, key, outcome, reason FROM tasks WHERE step IS ? ORDER BY id"
+        # The ids of further groups depend on when they arrived, and the order of a batch must not.
+        tasks = by_task(self.db.execute(query, [step]))
+        rows = [row for task in tasks for row in sorted(task, key=lambda row: (len(row["key"]), row["key"]))]
         outcomes = [
             Outcome.model_validate_json(row["outcome"]).model_copy(update={"dropped": row["reason"]})
             for row in rows

@@ -18,6 +18,30 @@ class TaskCounts(NamedTuple):
     by_reason: dict[str, int]
 
 
+class PendingTask(NamedTuple):
+    """A task that is being sampled, or has queued groups. It takes one place in a batch."""
+
+    version: int
+    """The oldest weight version among its groups."""
+    ids: list[int]
+    """Its rows in the table `tasks`, one for each group that has not been dropped."""
+    sampling: bool
+    """Whether its ticket is still open, so that more groups may come."""
+
+
+def ticket_of(key: str) -> str:
+    """Return the key of the task that a group belongs to: `7` for both `7` and `7.1`."""
+    return key.partition(".")[0]
+
+
+def by_task(rows: Iterable[sqlite3.Row]) -> list[list[sqlite3.Row]]:
+    """Collect the rows of each task. The tasks keep the order of their first rows."""
+    tasks: dict[tuple[str, str], list[sqlite3.Row]] = {}
+    for row in rows:
+        tasks.setdefault((row["env"], ticket_of(row["key"])), []).append(row)
+    return list(tasks.values())
+
+
 class LedgerReader:
     """Answers questions about a run's tasks, groups and environments, and never writes.
 
@@ -90,6 +114,23 @@ class LedgerReader:
         )
         return [int(row["key"]) for row in self.db.execute(query, [env])]
 
+    def pending_tasks(self) -> list[PendingTask]:
+        """List the tasks that later steps have to train on, in the order in which they are leased."""
+        query = (
+            "SELECT id, env, key, state, version FROM tasks "
+            "WHERE step IS NULL AND state IN ('sampling', 'queued') ORDER BY id"
+        )
+        # A ticket's row is older than those of its further groups, so it comes first.
+        tasks = [
+            PendingTask(
+                min(row["version"] for row in rows),
+                [row["id"] for row in rows],
+                rows[0]["state"] == "sampling",
+            )
+            for rows in by_task(self.db.execute(query))
+        ]
+        return sorted(tasks)
+
     def data_cursors(self, step: int) -> dict[str, DataCursor]:
         """Return each environment's position in its data as of `step`, for that step's checkpoint."""
         envs = self.db.execute("SELECT name, next_ticket, turn FROM envs WHERE asks")
@@ -97,10 +138,12 @@ class LedgerReader:
             name: DataCursor(next_ticket=next_ticket, turn=virtual_time, in_flight=[])
             for name, next_ticket, virtual_time in envs
         }
-        query = "SELECT env, key FROM tasks WHERE (step IS NULL OR step > ?) AND NOT extra"
-        for env, key in self.db.execute(query, [step]):
-            if env in cursors:
-                cursors[env].in_flight.append(int(key))
+        query = (
+            "SELECT env, key FROM tasks WHERE (step IS NULL OR step > ?) AND (NOT extra OR key LIKE '%.%')"
+        )
+        rows = self.db.execute(query, [step])
+        for env, ticket in sorted({(env, int(ticket_of(key))) for env, key in rows if env in cursors}):
+            cursors[env].in_flight.append(ticket)
         return cursors
 
     def queued_group_sizes(self) -> Iterable[tuple[int, int]]:

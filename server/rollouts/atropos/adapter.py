@@ -6,6 +6,7 @@ three.
 
 import hashlib
 import math
+import sqlite3
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -106,7 +107,8 @@ class AtroposAdapter:
             if not self._db.execute("INSERT OR IGNORE INTO digests VALUES (?, ?)", [digest, now]).rowcount:
                 self._ledger.count_repeat()
                 return None
-            problems = [self._store_group(group) for group in groups]
+            tickets: dict[str, sqlite3.Row] = {}
+            problems = [self._store_group(group, number, tickets) for number, group in enumerate(groups)]
             if any(problems):  # a client that repeats a refused post must be refused again
                 self._db.execute("DELETE FROM digests WHERE digest = ?", [digest])
         return next(filter(None, problems), None)
@@ -117,12 +119,19 @@ class AtroposAdapter:
             task = self._ledger.open_task(self._fallback_env(), uuid.uuid4().hex, self._version(), extra=True)
             self._ledger.refuse(task, problem)
 
-    def _store_group(self, group: Group) -> str | None:
+    def _store_group(self, group: Group, number: int, tickets: dict[str, sqlite3.Row]) -> str | None:
+        """Store group `number` of a post. `tickets` has each environment's last ticket that the post took."""
         ledger, registration = self._ledger, self.registration
         known = self._db.execute("SELECT env FROM atropos_envs WHERE id = ?", [group.env_id]).fetchone()
         name = known["env"] if known else self._fallback_env()
         version = self._version()
-        task = ledger.claim_open_task(name, version) or ledger.open_extra(name, uuid.uuid4().hex, version)
+        if task := ledger.claim_open_task(name, version):
+            tickets[name] = task
+        elif name in tickets:
+            # A list holds the groups of one item. Those beyond the open tickets join the last one's step.
+            task = ledger.open_further(tickets[name], f"{tickets[name]['key']}.{number}")
+        else:
+            task = ledger.open_extra(name, uuid.uuid4().hex, version)
         try:
             if group.env_id is not None and not known:
                 raise ValueError(f"env_id {group.env_id} has not registered")

@@ -30,6 +30,7 @@ class Machine(RuleBasedStateMachine):
         )
         self.acknowledged, self.batches, self.checkpoints = {}, {}, []
         self.step, self.posts, self.foreign = 0, 0, foreign
+        self.task_of, self.cursors, self.keys, self.unsolicited = {}, {0: {}}, set(), set()
         self.open()
         self.ledger.register_env(EnvInfo(name="toy"))
         if foreign:
@@ -51,7 +52,13 @@ class Machine(RuleBasedStateMachine):
     def start_trainer(self):
         limits = {"steps": 99, "groups_per_step": SIZE, "max_tasks_per_step": 99, "vocab_size": 100}
         self.ledger.register_trainer(
-            TrainerInfo(model="m", step=self.step, max_staleness=self.staleness, **limits)
+            TrainerInfo(
+                model="m",
+                step=self.step,
+                max_staleness=self.staleness,
+                places=self.cursors[self.step],
+                **limits,
+            )
         )
         self.ledger.publish(self.step, evaluate=False)
         self.ledger.admit()
@@ -64,38 +71,53 @@ class Machine(RuleBasedStateMachine):
     @rule(
         pick=st.integers(0, 9),
         kind=st.sampled_from(["good"] * 5 + ["flat", "invalid"]),
-        further=st.booleans(),
+        further=st.sampled_from([0, 0, 1, 2, 3, 10]),
     )
     def post(self, pick, kind, further):
+        """Post a ticket's own group, or a further one, which a restarted environment may post again."""
         self.ledger.admit()
         if not (tickets := self.ledger.tickets("toy")):
             return
         mark, ticket = self.mark(), tickets[pick % len(tickets)]
-        key = f"{ticket}.{self.posts}" if further and pick == 0 else str(ticket)
+        key = f"{ticket}.{further}" if further else str(ticket)
+        is_new, self.keys = key not in self.keys, self.keys | {key}
         group = group_of([mark, mark if kind == "flat" else 0], key, version=self.step)
         group.tokens[0][0] = 100 if kind == "invalid" else 5
         try:
-            assert self.ledger.add(SerializedGroup.of(group))
-            self.acknowledged[mark] = key
+            assert self.ledger.add(SerializedGroup.of(group)) == is_new
+            if is_new:
+                self.acknowledged[mark] = key
+            if is_new and kind == "good":
+                self.task_of[mark] = ticket
         except InvalidGroup:
             assert kind == "invalid"
         assert not self.ledger.add(SerializedGroup.of(group_of([-1, 0], key)))
 
     @precondition(lambda self: self.foreign)
-    @rule()
-    def post_without_a_key(self):
-        group = Group(tokens=[[1, 2]] * 2, masks=[[-100, 2]] * 2, scores=[self.mark(), 0], env_id=0)
+    @rule(count=st.integers(1, 4))
+    def post_without_a_key(self, count):
+        marks = [self.mark() for _ in range(count)]
+        groups = [
+            Group(tokens=[[1, 2]] * 2, masks=[[-100, 2]] * 2, scores=[mark, 0], env_id=0) for mark in marks
+        ]
+        query = "SELECT count(*) FROM tasks WHERE env = 'old' AND state = 'sampling'"
+        (tickets,) = self.ledger.db.execute(query).fetchone()
         for _ in range(2):
-            assert self.adapter.post(group.model_dump_json().encode(), [group]) is None
-        self.acknowledged[group.scores[0]] = None
+            assert self.adapter.post(str(marks).encode(), groups) is None
+        for number, mark in enumerate(marks):
+            self.acknowledged[mark] = None
+            self.task_of[mark] = ("old", marks[min(number, tickets - 1)] if tickets else mark)
+        if not tickets:
+            self.unsolicited.update(marks)
 
-    @rule(steps=st.integers(1, 3))
-    def supply_and_train(self, steps):
+    @rule(steps=st.integers(1, 3), groups=st.integers(1, 4))
+    def supply_and_train(self, steps, groups):
         for _ in range(steps):
             for _ in range(SIZE):
-                self.post(1, "good", further=False)
+                for further in [*range(1, groups), 0]:
+                    self.post(1, "good", further)
                 if self.foreign and self.ledger.tickets("old"):
-                    self.post_without_a_key()
+                    self.post_without_a_key(groups)
             self.train()
 
     @rule()
@@ -104,12 +126,15 @@ class Machine(RuleBasedStateMachine):
             assert any(map(self.ledger.tickets, self.ledger.env_names())), "it waits for nothing"
             return
         marks = [SerializedGroup.read(body).metadata.scores[0] for body in lease[1]]
-        assert len(marks) == SIZE
+        tasks = {self.task_of[mark] for mark in marks}
+        assert len(tasks) == SIZE
+        assert sorted(marks) == [mark for mark, task in self.task_of.items() if task in tasks]
         assert self.batches.setdefault(self.step + 1, marks) == marks
         assert all(
             self.step - outcome.version <= self.staleness for outcome in lease[0] if not outcome.dropped
         )
         self.step += 1
+        self.cursors[self.step] = self.ledger.data_cursors(self.step)
         self.ledger.publish(self.step, evaluate=False)
 
     @precondition(lambda self: self.step and self.step not in self.checkpoints)
@@ -125,7 +150,7 @@ class Machine(RuleBasedStateMachine):
             self.checkpoints.pop()
         self.step = max(self.checkpoints, default=0)
         self.start_trainer()
-        assert self.ledger.counts()[0]["trained"] == SIZE * self.step
+        assert self.ledger.counts()[0]["trained"] == sum(len(self.batches[n + 1]) for n in range(self.step))
 
     @rule()
     def kill_the_api(self):
@@ -141,9 +166,11 @@ class Machine(RuleBasedStateMachine):
         assert reasons == Counter(task["reason"] for task in tasks if task["reason"])
         assert sorted(task["mark"] for task in tasks if task["mark"]) == sorted(self.acknowledged)
         in_steps = {mark: step for step, marks in self.batches.items() for mark in marks}
-        assert len(in_steps) == SIZE * len(self.batches), "a group is in two batches"
+        assert len(in_steps) == sum(map(len, self.batches.values())), "a group is in two batches"
         assert in_steps == {t["mark"]: t["step"] for t in tasks if t["state"] in ("leased", "trained")}
         assert all(task["step"] <= self.step for task in tasks if task["state"] == "trained")
+        # Only a group that nobody asked for can overfill the steps that are in reach.
+        assert self.unsolicited or "stale" not in reasons
         issued = [int(task["key"]) for task in tasks if task["env"] == "toy" and not task["extra"]]
         assert issued == list(range(self.ledger.env("toy")["next_ticket"]))
 
