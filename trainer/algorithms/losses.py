@@ -132,11 +132,15 @@ def ratios(logprobs: Tensor, old_logprobs: Tensor, sample_index: Tensor | None =
 def kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: Estimator) -> Tensor:
     """Estimate KL(policy || reference) at each token.
 
-    The estimators are named as in Schulman (2020), "Approximating KL Divergence".
+    The estimators are named as in Schulman (2020), "Approximating KL Divergence". Over the policy's own
+    samples, the expected gradient of `k1` and `k2` is that of KL(policy || reference), and the expected
+    gradient of `k3` is that of KL(reference || policy).
     """
     log_ratio = logprobs - ref_logprobs
     if estimator == "k1":
-        return log_ratio
+        # The log-ratio's own gradient does not depend on the reference, and is 0 in expectation. The second
+        # factor has the value 1, and gives the gradient of subtracting the log-ratio from the advantage.
+        return log_ratio.detach() * (logprobs - logprobs.detach()).exp()
     if estimator == "k2":
         return log_ratio.square() / 2
     bounded = log_ratio.clamp(-20, 20)
@@ -166,6 +170,7 @@ def _outside_clip_range(inputs: LossInputs, sample_index: Tensor | None = None) 
 
 
 def _surrogate_is_clipped(inputs: LossInputs, sample_index: Tensor | None = None) -> Tensor:
-    """The surrogate loss clips a ratio only if it has moved in the direction that the advantage favours."""
+    """A ratio is clipped if it has moved the way that the advantage favours, or past the dual clip."""
     above, below = _outside_clip_range(inputs, sample_index)
-    return above & (inputs.advantages > 0) | below & (inputs.advantages < 0)
+    dual = ratios(inputs.logprobs.detach(), inputs.old_logprobs, sample_index) > DUAL_CLIP
+    return above & (inputs.advantages > 0) | (below | dual) & (inputs.advantages < 0)
