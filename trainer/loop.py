@@ -25,7 +25,7 @@ from trainer.checkpoint import save_load as checkpoints
 from trainer.checkpoint.integrity import latest_intact_checkpoint
 from trainer.distributed.rank_info import RankInfo
 from trainer.distributed.world import World, init_distributed
-from trainer.early_stop import StopReason, explain_empty_batch
+from trainer.early_stop import RewardHistory, StopReason, explain_empty_batch, explain_last_step
 from trainer.model.lora import lora_settings
 from trainer.monitoring.metrics import MetricsLog, batch_metrics
 from trainer.oom import explaining_out_of_memory
@@ -116,8 +116,9 @@ class OnlineTrainingLoop(TrainingLoop):
         self, config: RunConfig, run_dir: Path, api: RolloutClient, servers: ServerGroup, world: World
     ) -> None:
         self._api, self._servers, self._wait_seconds = api, servers, 0.0
-        self._stop_reason = StopReason(f"All {config.trainer.steps} steps are done.")
+        self._stop_reason: StopReason | None = None
         super().__init__(config, run_dir, world)
+        self._rewards = RewardHistory(self._metrics.lines)
         log.info("training %s on %s from step %d", self._model_name, world.device, self.step)
 
     def run(self) -> StopReason:
@@ -131,14 +132,16 @@ class OnlineTrainingLoop(TrainingLoop):
         if not self._is_evaluated():  # the final weights are evaluated even if the run ends early
             self._api.published(self.step, evaluate=True)
             self._evaluate()
-        return self._stop_reason
+        return self._stop_reason or explain_last_step(self._config.steps, self._rewards)
 
     def _leased_batches(self) -> Iterator[SerializedBatch]:
         while self.step < self._config.steps:
             began = time.monotonic()
             batch = self._api.lease_serialized(self.step + 1, self._publisher.sync_servers)
             if not batch.groups:
-                self._stop_reason = explain_empty_batch(batch.outcomes, self._metrics.first_reward)
+                self._stop_reason = explain_empty_batch(
+                    batch.outcomes, self._metrics.first_reward, self._rewards
+                )
                 return
             self._wait_seconds = time.monotonic() - began
             yield batch
@@ -179,6 +182,7 @@ class OnlineTrainingLoop(TrainingLoop):
         speed = {"time/step": seconds, "train/tokens_per_second": metrics["train/sampled_tokens"] / seconds}
         self._metrics.record(self.step, metrics | speed, [group.metadata for group in batch.groups])
         log.info("step %d: reward %.3f, %.1f s", self.step, metrics["train/reward"], seconds)
+        self._rewards.record(self._metrics.last)
 
     def _evaluate_if_due(self) -> None:
         if self._evaluation_is_due():

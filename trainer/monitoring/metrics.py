@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from envlib.config import RunConfig
 from envlib.storage.files import write_text
@@ -35,7 +35,13 @@ def batch_metrics(batch: Batch | SerializedBatch) -> dict[str, float]:
     for env in sorted({outcome.env for outcome in outcomes if outcome.rewards}):
         env_outcomes = [outcome for outcome in outcomes if outcome.env == env]
         means = mean_metrics(outcome.metrics for outcome in env_outcomes)
-        means["reward"] = fmean(reward for outcome in env_outcomes for reward in outcome.rewards)
+        groups = [outcome.rewards for outcome in env_outcomes if outcome.rewards]
+        env_rewards = [reward for group in groups for reward in group]
+        means["reward"] = fmean(env_rewards)
+        metrics[f"rewards/{env}/max"] = max(env_rewards)
+        # Tasks differ in difficulty, which the spread of the groups' means shows only if there are enough.
+        spreads = env_rewards, [fmean(group) for group in groups]
+        metrics[f"rewards/{env}/stderr"] = max(pstdev(values) / math.sqrt(len(values)) for values in spreads)
         metrics |= {f"train/{env}/{name.removeprefix('train/')}": value for name, value in means.items()}
     metrics |= Counter(f"dropped/{outcome.dropped}" for outcome in outcomes if outcome.dropped)
     metrics |= Counter(f"errors/{error.partition(':')[0]:.40}" for o in outcomes for error in o.errors)
