@@ -26,6 +26,8 @@ class DataCursor(WireModel):
     """The environment's virtual time in the weighted fair scheduling of several environments."""
     in_flight: list[Count] = Field(max_length=100_000)
     """The tickets before `next_ticket` that no step so far has used or dropped."""
+    lease_id: str | None = Field(None, max_length=64)
+    """The random id of that step's lease, by which a store knows that a checkpoint is its own."""
 
 
 class TrainerInfo(WireModel):

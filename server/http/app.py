@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -82,7 +83,18 @@ def listen(port: int, host: str = LOOPBACK) -> socket.socket:
     return listener
 
 
-def run_app(app: FastAPI, listener: socket.socket) -> None:
+def run_app(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None] | None = None) -> None:
+    """Serve until SIGINT or SIGTERM, and call `on_stop` after the last request.
+
+    Uvicorn then raises the signal again, so after SIGTERM no code of the caller runs, not even a `finally`.
+    """
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().shutdown(sockets)
+            if on_stop:
+                on_stop()
+
     # Clients drop an idle connection after 5 s. A longer timeout here avoids a race to close it.
     config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=75, timeout_graceful_shutdown=2)
-    uvicorn.Server(config).run([listener])
+    Server(config).run([listener])

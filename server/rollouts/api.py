@@ -64,6 +64,11 @@ class RolloutApi:
         app.include_router(atropos.router())
         return app
 
+    def close(self) -> None:
+        """Close the store, and leave its file complete even if a viewer has it open."""
+        self._ledger.flush()
+        self._ledger.close()
+
     async def status(self) -> protocol.Status:
         run, (counts, dropped) = self._ledger.run, self._ledger.counts()
         return protocol.Status(
@@ -182,9 +187,11 @@ class RolloutApi:
 
     async def commit(self, request: protocol.Commit) -> None:
         self._ledger.commit(request.step, request.oldest)
+        self._ledger.flush()
 
     async def finish(self, request: protocol.Finish) -> None:
         self._ledger.finish()
+        self._ledger.flush()
         self._liveness.finished = request.reason
         self._liveness.wake()
 
@@ -225,6 +232,6 @@ def _streamed(parts: Iterator[bytes], media_type: str) -> Response:
 def serve_api(config: ApiConfig, run_dir: Path) -> None:
     port = config.port or API_PORT
     with listen(port, config.host) as listener, lock_run_dir(run_dir, "rollout API"):
-        app = RolloutApi(run_dir, config=config).app()
+        api = RolloutApi(run_dir, config=config)
         log.info("the rollout API is at %s, with its store in %s", url_of(config.host, port), run_dir)
-        run_app(app, listener)
+        run_app(api.app(), listener, on_stop=api.close)

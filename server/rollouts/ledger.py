@@ -10,8 +10,10 @@ A task usually gives one group. Any further groups have rows of their own, with 
 share their task's place in a batch, so one step trains on all of them, and none is left to go stale.
 """
 
+import logging
 import re
 import sqlite3
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -23,7 +25,9 @@ from envlib.types.protocol import DataCursor, EnvInfo, Evaluation, Outcome, Trai
 from envlib.types.serialization import SerializedGroup
 from server.rollouts.errors import Conflict, InvalidGroup, NotFound, QueueFull
 from server.rollouts.ledger_reader import LedgerReader, StoredGroups, by_task
-from server.rollouts.store import open_store
+from server.rollouts.store import flush, open_store
+
+log = logging.getLogger("distaff")
 
 
 class Lease(NamedTuple):
@@ -44,7 +48,11 @@ class Ledger(LedgerReader):
     def __init__(self, path: Path, config: ApiConfig | None = None) -> None:
         super().__init__(open_store(path))
         self.config = config or ApiConfig()
-        self._transaction_depth = 0
+        self._path, self._transaction_depth = path, 0
+
+    def flush(self) -> None:
+        """Make the store's file complete by itself. Every transaction is durable without this."""
+        flush(self.db, self._path)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -66,8 +74,42 @@ class Ledger(LedgerReader):
     def register_trainer(self, info: TrainerInfo) -> None:
         """Start or resume training at `info.step`, the step of the trainer's checkpoint.
 
-        Leases past the checkpoint stay with their steps, so the trainer gets the same batches again.
+        Leases past the checkpoint stay with their steps, so the trainer gets the same batches again. An empty
+        store takes the data cursors of the checkpoint. Any other store must be the checkpoint's own.
         """
+        lease_id = next((cursor.lease_id for cursor in info.places.values()), None)
+        is_empty, leased_step = not any(self.counts().by_state.values()), self.run["leased_step"]
+        with self.transaction():
+            self._register(info)
+            if is_empty:
+                self._write("UPDATE run SET leased_step = ?", [info.step])
+                if lease_id:
+                    self._write("INSERT OR REPLACE INTO leases VALUES (?, ?)", [info.step, lease_id])
+            elif mismatch := self._mismatch(info.step, leased_step, lease_id):
+                raise Conflict(
+                    f"{self._path} does not match the checkpoint of step {info.step}: {mismatch}. Put the "
+                    f"run's own store there, with its -wal file if it has one. Or move {self._path}* away "
+                    "while the rollout API is stopped, and the run resumes from the checkpoint alone"
+                )
+        if is_empty and info.step > leased_step:
+            log.warning(
+                "%s has no record of the first %d steps, so each environment resumes at the position that "
+                "the checkpoint has for it",
+                self._path,
+                info.step,
+            )
+
+    def _mismatch(self, step: int, leased_step: int, lease_id: str | None) -> str | None:
+        """Say why this store cannot continue from the checkpoint of `step`, or return `None` if it can."""
+        if leased_step < step:
+            return f"the store ends at step {leased_step}, so it is an older copy, or from another run"
+        if leased_step > step and not self._scalar("SELECT 1 FROM tasks WHERE step = ?", step + 1):
+            return "the store begins at a later step"
+        if lease_id not in (None, self.lease_id(step)):
+            return "the checkpoint was trained on a batch from another store"
+        return None
+
+    def _register(self, info: TrainerInfo) -> None:
         run, advice = self.run, "Start `distaff api` with a new --run-dir"
         if self.has_trainer and self.trainer.model != info.model and any(self.counts().by_state.values()):
             raise Conflict(f"this store belongs to a run of '{self.trainer.model}'. {advice}")
@@ -94,7 +136,7 @@ class Ledger(LedgerReader):
         requeue = "UPDATE tasks SET state = 'queued', step = NULL WHERE step > ? AND state = 'leased'"
         with self.transaction():
             self._write(requeue, [self.run["final_step"]])
-            self.register_trainer(info)
+            self._register(info)
             self._write("UPDATE run SET atropos = ?, leased_step = ?", [registration, info.step])
 
     def pace_atropos_trainer(self, groups_per_step: int) -> None:
@@ -143,6 +185,7 @@ class Ledger(LedgerReader):
             self.db.executemany(query, [(step, task) for task in tasks])
             self._write("UPDATE tasks SET step = ? WHERE step IS NULL AND state = 'dropped'", [step])
             self._write("UPDATE run SET leased_step = ?", [step])
+            self._write("INSERT OR REPLACE INTO leases VALUES (?, ?)", [step, uuid.uuid4().hex])
             return self._batch(step)
 
     def commit(self, step: int, oldest: int | None = None) -> None:
@@ -336,7 +379,8 @@ class Ledger(LedgerReader):
             return False
         if not counts["sampling"]:
             return True
-        if counts["queued"] < size:
+        last_chance = "SELECT 1 FROM tasks WHERE step IS NULL AND state = 'sampling' AND version <= ?"
+        if counts["queued"] < size or self._scalar(last_chance, oldest_version):  # most polls end here
             return False
         # Leasing this batch must not leave more old tasks than the next steps can use in time. Those tasks
         # would go stale, which would select against long episodes.

@@ -131,11 +131,17 @@ class LedgerReader:
         ]
         return sorted(tasks)
 
+    def lease_id(self, step: int) -> str | None:
+        """Return the random id of the step's lease, or `None` if this store has recorded none."""
+        return self._scalar("SELECT id FROM leases WHERE step = ?", step)
+
     def data_cursors(self, step: int) -> dict[str, DataCursor]:
         """Return each environment's position in its data as of `step`, for that step's checkpoint."""
         envs = self.db.execute("SELECT name, next_ticket, turn FROM envs WHERE asks")
         cursors = {
-            name: DataCursor(next_ticket=next_ticket, turn=virtual_time, in_flight=[])
+            name: DataCursor(
+                next_ticket=next_ticket, turn=virtual_time, in_flight=[], lease_id=self.lease_id(step)
+            )
             for name, next_ticket, virtual_time in envs
         }
         query = (

@@ -1,9 +1,16 @@
 """The rollout store, `rollouts.db`: its schema, its migrations, and how to open it."""
 
+import logging
+import os
 import sqlite3
 from pathlib import Path
 
 from envlib.runtime.errors import DistaffError
+
+log = logging.getLogger("distaff")
+
+BUSY_SECONDS = 2
+"""How long to wait for another process's lock. The API has only a few seconds to exit when a run stops."""
 
 _FORMAT_1 = """
 CREATE TABLE run (
@@ -72,17 +79,21 @@ _FORMAT_3 = ""
 _MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3)
 FORMAT = len(_MIGRATIONS)
 
+# The random id of each step's lease. An older release ignores this table, so it needs no new format.
+_LEASES = "CREATE TABLE IF NOT EXISTS leases (step INTEGER PRIMARY KEY, id TEXT NOT NULL)"
+
 
 def open_store(path: Path) -> sqlite3.Connection:
     """Open or create a store for writing, and migrate it to the current format."""
     try:
-        db = sqlite3.connect(path, check_same_thread=False)
+        db = sqlite3.connect(path, timeout=BUSY_SECONDS, check_same_thread=False)
         format = checked_format(db, path)
         db.execute("PRAGMA page_size = 16384")  # applies to a new file; a group spans many pages
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")  # a commit survives a power cut, not only a crash
         for number, script in enumerate(_MIGRATIONS[format:], format + 1):
             db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        db.execute(_LEASES)
     except sqlite3.Error as error:
         raise DistaffError(f"{path} did not open as a rollout store: {explain(error)}") from None
     db.row_factory = sqlite3.Row
@@ -91,13 +102,31 @@ def open_store(path: Path) -> sqlite3.Connection:
 
 def open_read_only(path: Path) -> sqlite3.Connection:
     """Open a store without changing it. The store is not migrated, so it may have any earlier format."""
+    path = path.resolve()
+    # A reader creates the write-ahead log if there is none. Where it may not, SQLite opens the file only as
+    # immutable, which is safe because a store without a log has no writer.
+    immutable = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     try:
-        db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
+        db = sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable={immutable:d}", uri=True)
         checked_format(db, path)
     except sqlite3.Error as error:
         raise DistaffError(f"{path} did not open as a rollout store: {error}") from None
     db.row_factory = sqlite3.Row
     return db
+
+
+def flush(db: sqlite3.Connection, path: Path) -> None:
+    """Move the write-ahead log into the store's own file, so that a copy of that file alone is complete.
+
+    A failure is only a warning, because the log still has the data.
+    """
+    try:
+        _, logged, moved = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        problem = "another process is in the middle of reading it" if moved < logged else None
+    except sqlite3.OperationalError as error:
+        problem = explain(error)
+    if problem:
+        log.warning("%s is incomplete without %s-wal, so copy them together: %s", path, path, problem)
 
 
 def checked_format(db: sqlite3.Connection, path: Path) -> int:
