@@ -26,6 +26,8 @@ class DataCursor(WireModel):
     """The environment's virtual time in the weighted fair scheduling of several environments."""
     in_flight: list[Count] = Field(max_length=100_000)
     """The tickets before `next_ticket` that no step so far has used or dropped."""
+    lease_id: str | None = Field(None, max_length=64)
+    """The random id of that step's lease, by which a store knows that a checkpoint is its own."""
 
 
 class TrainerInfo(WireModel):
@@ -37,6 +39,7 @@ class TrainerInfo(WireModel):
     """The step of the checkpoint that the trainer starts from."""
     steps: Positive
     groups_per_step: Positive
+    """The groups in a batch. All the groups of one task count as one."""
     max_tasks_per_step: Positive
     max_staleness: Count
     envs: Positive = 1
