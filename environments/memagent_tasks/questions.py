@@ -59,8 +59,9 @@ def question_of(row: Record) -> tuple[str, tuple[str, ...]]:
     """Return a row's question and all its gold answers."""
     text = row.need("question", "input", "prompt", nested=True)
     if isinstance(text, list) and isinstance(text[0], dict):  # a chat, perhaps with a system message first
-        from_user = [turn for turn in text if isinstance(turn, dict) and turn.get("role") == "user"]
-        text = (from_user or text)[0].get("content")
+        turns = [Record(row.where, turn) for turn in text if isinstance(turn, dict)]
+        from_user = [turn for turn in turns if turn.find("role") == "user"]
+        text = (from_user or turns)[0].find("content")
     if not isinstance(text, str) or not text.strip():
         raise row.error(f"the question must be text, but is {text!r:.40}")
     lists, singles = ("reward_model.ground_truth", "metadata.ground_truth", "answers"), ("answer", "label")
@@ -79,9 +80,10 @@ def paragraphs_of(row: Record) -> list[str]:
         return []
     try:
         if isinstance(context, dict):
-            context = zip(context["title"], context["sentences"], strict=True)
+            columns = Record(row.where, context)
+            context = zip(columns.find("title"), columns.find("sentences"), strict=True)
         paragraphs = [title + "\n" + "".join(sentences) for title, sentences in context]
-    except (KeyError, TypeError, ValueError):
+    except (TypeError, ValueError):
         paragraphs = []
     if not paragraphs:
         raise row.error(

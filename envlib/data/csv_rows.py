@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from envlib.data.record import key_name
-from envlib.data.text import MAX_ROW_CHARACTERS, check_text, open_text
+from envlib.data.keys import field_names, key_name
+from envlib.data.text import MAX_ROW_CHARACTERS, open_text
 from envlib.runtime.errors import DistaffError
 
 SEPARATORS = ",;\t|"
@@ -42,28 +42,33 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
         if len(line) == MAX_ROW_CHARACTERS:
             raise DistaffError(f"{path}, line {number}: a row may have {len(line):,} characters at most")
-        yield check_text(line, path, number).rstrip("\x1a")
+        yield line.rstrip("\x1a")
 
 
 def _is_header(cells: list[str], header: list[str]) -> bool:
     pairs = itertools.zip_longest(cells, header, fillvalue="")
-    return all(key_name(cell[:200]) == name for cell, name in pairs)
+    return all(key_name(cell[:200]) == key_name(name) for cell, name in pairs)
 
 
 def _find_header(
     path: Path, lines: Iterator[str], columns: Collection[str]
 ) -> tuple[int, list[str], dict[str, Any]]:
-    """Find the first line that names two expected columns. Return its number, its names and its dialect."""
+    """Find the first line that names two expected columns, or the only one.
+
+    Returns:
+        The line's number, its names and its dialect.
+    """
+    expected = {key_name(column) for column in columns}
     for number, line in enumerate(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1), 1):
         for separator in SEPARATORS:
             dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
-            names = [key_name(cell) for cell in next(csv.reader([line], **dialect), [])]
-            known = [name for name in names if name.partition(".")[0] in columns]
-            if len(set(known)) < 2:
+            cells = next(csv.reader([line], **dialect), [])
+            known = [name for name in map(key_name, cells) if name.partition(".")[0] in expected]
+            if len(set(known)) < (1 if len(expected) == 1 else 2):
                 continue
             if repeated := [name for name in known if known.count(name) > 1]:
                 raise DistaffError(f"{path}, line {number}: two columns are called {repeated[0]}. Remove one")
-            return number, names, dialect
+            return number, field_names(cells), dialect
     raise DistaffError(
         f"{path}: none of its first {MAX_LINES_ABOVE_HEADER} lines is a header with the columns "
         f"{', '.join(columns)}, separated by commas, semicolons, tabs or bars"

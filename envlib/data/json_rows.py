@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from envlib.data.text import MAX_ROW_CHARACTERS, check_text, open_text
+from envlib.data.text import MAX_ROW_CHARACTERS, open_text
 from envlib.runtime.errors import DistaffError
 
 BLOCK_CHARACTERS = 1 << 20
@@ -71,7 +71,6 @@ class _Stream:
         if len(unparsed) >= MAX_ROW_CHARACTERS:
             raise self._error(self.line, f"a row may have {MAX_ROW_CHARACTERS:,} characters at most")
         if more := self._file.read(max(BLOCK_CHARACTERS, len(unparsed))):
-            check_text(more, self._path, self.line + unparsed.count("\n"))
             self._text, self.position = unparsed + more, 0
         return bool(more)
 

@@ -8,11 +8,21 @@ from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from envlib.data.keys import (
+    alternatives,
+    declared_fields,
+    key_name,
+    match_declared_names,
+    matching_keys,
+    nested_objects,
+)
 from envlib.runtime.errors import DistaffError
+
+__all__ = ["Model", "Record", "key_name", "lower_keys"]
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?""")
+_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,8 @@ class Record:
     where: str
     """The file and the line or row in it, for error messages."""
     fields: dict[str, Any]
-    """The row as plain Python values. Keys are in lower case, with underscores in place of spaces."""
+    """The row's values by field name. The names are in lower case, with underscores in place of spaces,
+    unless two would then be equal. Objects inside the values keep their keys as they were written."""
     flat: bool = False
     """Whether the file holds only text, as CSV does, so that a list or an object is text in its cell."""
 
@@ -42,16 +53,18 @@ class Record:
         """Return the value of the first of these fields that has one, or else `None`.
 
         Args:
-            *paths: Field names. A dotted path, such as `meta.id`, reaches into an object. A blank string and
-                an empty list count as missing.
+            *paths: Field names, in any letter case. A dotted path, such as `meta.id`, reaches into an object
+                or a parquet map. A blank string and an empty list count as missing.
             nested: Whether the value may be a list or an object, which is then parsed from a CSV cell.
         """
         for path in paths:
-            value = self.fields.get(path)
+            value = self._lookup(self.fields, path)
             if value is None and "." in path:
                 parent, _, key = path.rpartition(".")
                 container = self.find(parent, nested=True)
-                value = container.get(key) if isinstance(container, dict) else None
+                if isinstance(container, list) and all(_is_pair(item) for item in container):
+                    container = dict(container)
+                value = self._lookup(container, key) if isinstance(container, dict) else None
             elif nested and self.flat:
                 value = _parse_cell(value)
             if (value.strip() if isinstance(value, str) else value) not in (None, "", []):
@@ -71,10 +84,13 @@ class Record:
         return value if isinstance(value, str | int) else index
 
     def parse(self, model: type[Model]) -> Model:
-        """Validate the fields that a pydantic model declares, and return an instance of the model."""
+        """Validate the fields that a pydantic model declares, and return an instance of the model.
+
+        The fields of nested models match in any letter case too. The keys of a `dict` are left as they are.
+        """
         values = {
-            name: self.find(name, nested=get_origin(field.annotation) in (list, tuple))
-            for name, field in model.model_fields.items()
+            name: match_declared_names(self.find(name, nested=_is_nested(annotation)), [annotation])
+            for name, annotation in declared_fields(model).items()
         }
         try:
             return model.model_validate({name: value for name, value in values.items() if value is not None})
@@ -87,17 +103,29 @@ class Record:
             message = f"{name}: {reason}, but is {problem['input']!r:.40}" if name else reason
             raise self.error(message) from None
 
+    def _lookup(self, container: dict[Any, Any], name: str) -> Any:
+        keys = matching_keys(container, name)
+        if len(keys) > 1:
+            raise self.error(f"{name} could mean {keys[0]!r} or {keys[1]!r}. Rename one of them")
+        return container[keys[0]] if keys else None
+
 
 def lower_keys(value: Any) -> Any:
-    """Apply `key_name` to the keys of nested dicts."""
+    """Apply `key_name` to the keys of nested dicts, for a value whose keys are names and not data."""
     if isinstance(value, dict):
         return {key_name(key): lower_keys(item) for key, item in value.items()}
     return [lower_keys(item) for item in value] if isinstance(value, list) else value
 
 
-def key_name(key: object) -> str:
-    """Normalize a column name to lower case, with underscores for spaces and no byte order mark."""
-    return "_".join(str(key).replace("\ufeff", "").lower().split())
+def _is_pair(item: Any) -> bool:
+    """Whether an item is an entry of a parquet map, which is read as a list of tuples."""
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def _is_nested(annotation: Any) -> bool:
+    """Whether a field of this type holds a list or an object, and never text."""
+    types = [get_origin(option) or option for option in alternatives(annotation)]
+    return str not in types and any(kind in (list, tuple, dict) or declared_fields(kind) for kind in types)
 
 
 def _parse_cell(cell: Any) -> Any:
@@ -106,10 +134,11 @@ def _parse_cell(cell: Any) -> Any:
         return cell
     try:
         try:
-            return lower_keys(json.loads(cell))
+            return nested_objects(json.loads(cell))
         except ValueError:
-            # NumPy prints no comma between two strings, and Python would concatenate them.
+            # NumPy prints no comma between two strings or objects, and Python would concatenate strings.
             with_commas = _QUOTED.sub(lambda match: match[1] + ("," if match[2] else ""), cell.strip())
-            return lower_keys(ast.literal_eval(with_commas))
+            # Python's parser accepts a lone surrogate only as an escape.
+            return nested_objects(ast.literal_eval(with_commas.encode(errors="backslashreplace").decode()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell

@@ -1,8 +1,11 @@
+import bz2
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
@@ -24,10 +27,25 @@ def read(path):
     return [row.fields for row in read_rows(path, ("title", "text"))]
 
 
-def parquet():
+def parquet(table=None):
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), sink)
+    pyarrow.parquet.write_table(table or pyarrow.Table.from_pylist(ROWS), sink)
     return sink.getvalue().to_pybytes()
+
+
+def arrow(table=None, writer=pyarrow.ipc.new_stream):
+    sink, table = pyarrow.BufferOutputStream(), table or pyarrow.Table.from_pylist(ROWS)
+    with writer(sink, table.schema) as file:
+        file.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+COMPRESSORS = {
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+    "lz4": lambda content: pyarrow.compress(content, "lz4", asbytes=True),
+}
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
@@ -43,8 +61,10 @@ def parquet():
         ("a.csv", 'sep=;\nMy jokes, 2013;\n;\n TITLE ;Text\n"a, ""b""";"two\nlines; é"\n;\n\nc;d\n'.encode()),
         ("a.txt", 'title\ttext\n"a, ""b"""\t"two\nlines; é"\nc\td\n'.encode("utf-16")),
         ("a.csv", 'title, text\n"a, ""b""", "two\nlines; é"\ntitle, text\nc, d'.encode()),
+        ("a.arrow", arrow()),
+        ("a.arrow", arrow(writer=pyarrow.ipc.new_file)),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content, compress):
     path = tmp_path / (name if compress is bytes else f"{name}.gz")
@@ -68,13 +88,59 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
         ("a.csv", b"title,text,Title\n", "two columns are called title"),
         ("a.csv", b"a,b\n1,2\n", "header with the columns title, text"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.arrow", arrow()[:-30], "not a readable Arrow file"),
+        ("a.jsonl", b'{"a": "\xed\xa0\xbd"}\r' * 9000 + b'{"a": "\xe9"}', "line 9001: this is not UTF-8"),
+        (
+            "a.parquet",
+            parquet(pyarrow.table({"a": pyarrow.array([b"", b"\xe9"]).view("string")})),
+            "row 1: .*UTF-8",
+        ),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_bad_file_is_refused_with_its_location(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DistaffError, match=f"{name}.*{message}"):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_file_reads_whole_or_is_refused(tmp_path, suffix):
+    for name, content in {
+        "a.jsonl": JSONL.encode(),
+        "a.csv": CSV.encode("utf-16"),
+        "a.arrow": arrow(),
+    }.items():
+        path = tmp_path / f"{name}.{suffix}"
+        path.write_bytes(COMPRESSORS[suffix](content))
+        assert read(path) == ROWS
+        path.write_bytes(path.read_bytes()[:-60])
+        with pytest.raises(DistaffError, match=r"truncated|not a readable"):
+            read(path)
+
+
+@pytest.mark.parametrize("half", ["\ud83d", "\udc80", "\ude00"], ids=ascii)
+def test_half_of_an_emoji_is_read_with_the_text_around_it(tmp_path, half):
+    # The texts have every length, so that a half also falls on the edges of the decoder's blocks.
+    texts = [f"{'x' * length}{half} é{half}" for length in range(7)] * 1000
+    rows = [{"title": [text], "text": text} for text in texts]
+    raw = pyarrow.array([text.encode(errors="surrogatepass") for text in texts]).view("string")
+    table = pyarrow.table({"title": pyarrow.ListArray.from_arrays(range(len(raw) + 1), raw), "text": raw})
+    files = {"escaped.json": json.dumps(rows).encode(), "a.parquet": parquet(table), "a.arrow": arrow(table)}
+    for encoding in ("utf-8", "utf-16"):
+        cells = "title,text\n" + "\n".join(f"['{text}'],{text}" for text in texts)
+        files[f"{encoding}.csv"] = cells.encode(encoding, "surrogatepass")
+        files[f"{encoding}.json"] = json.dumps(rows, ensure_ascii=False).encode(encoding, "surrogatepass")
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+        records = list(read_rows(tmp_path / name, ("title", "text")))
+        assert [record.need("text") for record in records] == texts, name
+        assert records[0].need("title", nested=True) == texts[:1], name
+
+
+def test_a_csv_file_may_have_the_one_expected_column(tmp_path):
+    (tmp_path / "a.csv").write_text("My prompts\nPrompt\nHello\n")
+    assert [row.fields for row in read_rows(tmp_path, ["prompt"])] == [{"prompt": "Hello"}]
 
 
 def test_an_endless_row_is_refused(tmp_path, monkeypatch):
