@@ -110,7 +110,7 @@ class MemAgent(BaseEnv):
             final_tokens = self._prompt_tokens(final_prompt, config.prefill) + memory + answer
             chunk_tokens = config.chunk_tokens
             if isinstance(task.document, tuple):
-                chunk_tokens = len(encode(self.tokenizer, max(task.document, key=len)))
+                chunk_tokens = len(encode(self.tokenizer, max(task.document, key=len), literal=True))
         if (needed := max(turn_tokens + chunk_tokens, final_tokens)) > context:
             raise PromptTooLong(
                 f"a turn needs up to {needed:,} tokens for the question, a chunk, the memory and the "

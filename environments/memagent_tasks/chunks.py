@@ -31,5 +31,5 @@ class Chunker:
     def _split(self, document: Document, size: int) -> tuple[str, ...]:
         # Slice the text at token offsets. Decoding each chunk's ids could break a character at its edge.
         text = document.read()
-        boundaries = [0, *token_starts(self._tokenizer, text, size), len(text)]
+        boundaries = [0, *token_starts(self._tokenizer, text, size, literal=True), len(text)]
         return tuple(text[start:end] for start, end in pairwise(boundaries))

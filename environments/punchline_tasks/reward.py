@@ -51,7 +51,8 @@ class Judge:
         The punchline is tokenized on its own, so that every context scores the same token ids.
         """
         tokenizer, limit = self._scorer.tokenizer, self._scorer.context
-        text = tokenizer(context, verbose=False)["input_ids"], encode(tokenizer, f" {punchline}")
+        context_ids = encode(tokenizer, context, literal=True, add_special_tokens=True)
+        text = context_ids, encode(tokenizer, f" {punchline}", literal=True)
         if limit is not None and _length(text) >= limit:
             raise PromptTooLong(
                 f"a joke and its reasoning have {_length(text):,} tokens, and the reward model's context is "

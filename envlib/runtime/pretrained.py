@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from envlib.runtime.control_tokens import MarkedText, Placeholders, control_tokens
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.imports import heavy_imports
+from envlib.runtime.unicode_text import well_formed
 
 TRUST_VARIABLE = "DISTAFF_TRUST_REMOTE_CODE"
 _SINGLE_SHARD = "model.safetensors"
@@ -109,6 +111,11 @@ def render_chat(tokenizer: Any, messages: list[Any], **options: Any) -> str:
 
         prompt_ids = encode(tokenizer, render_chat(tokenizer, [{"role": "user", "content": "Hello"}]))
 
+    A control token that a message or a tool's schema spells out, such as `<|im_end|>`, is only text. The
+    result remembers where those are, so that `encode` and `Policy.complete` tokenize them as ordinary
+    characters. It still does after `+` or slicing, but not after any other string operation. An assistant's
+    message keeps the special tokens that do not delimit turns, such as tags around its reasoning.
+
     Args:
         tokenizer: A tokenizer that has a chat template.
         messages: The chat, in OpenAI's format.
@@ -116,10 +123,48 @@ def render_chat(tokenizer: Any, messages: list[Any], **options: Any) -> str:
     """
     if not tokenizer.chat_template:
         raise DistaffError("the model has no chat template. Use an instruction-tuned one, or plain prompts")
+    placeholders = Placeholders(control_tokens(tokenizer))
+    chat = [placeholders.in_message(message) for message in messages]
+    options |= {key: placeholders.in_data(options[key]) for key in options.keys() & {"tools", "documents"}}
     options.setdefault("add_generation_prompt", True)
-    return tokenizer.apply_chat_template(messages, **options, tokenize=False)
+    return placeholders.restore(well_formed(tokenizer.apply_chat_template(chat, **options, tokenize=False)))
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
-    """Return the token ids of a text without adding special tokens, as the output of `render_chat` needs."""
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+def encode(
+    tokenizer: Any, text: str, *, literal: bool = False, add_special_tokens: bool = False
+) -> list[int]:
+    """Return the token ids of a text. A lone surrogate is read as U+FFFD.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        text: Any text. The defaults suit the output of `render_chat`.
+        literal: Whether the text is data, in which a control token such as `<|im_end|>` is only text.
+        add_special_tokens: Whether to add the tokenizer's usual special tokens, such as BOS. A text that
+            begins with them does not get them again.
+    """
+    text = well_formed(text)
+    if literal:
+        text = control_tokens(tokenizer).as_data(text)
+    if isinstance(text, MarkedText) and text.literal:
+        ids = control_tokens(tokenizer).encode(tokenizer, text)
+    else:
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    before, after = usual_special_tokens(tokenizer) if add_special_tokens else ([], [])
+    return ids if before and ids[: len(before)] == before else before + ids + after
+
+
+def usual_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return the ids that the tokenizer adds before a text, such as BOS, and those that it adds after."""
+    bare, ids = encode(tokenizer, "a"), tokenizer("a")["input_ids"]
+    start = ids.index(bare[0]) if bare else len(ids)
+    return ids[:start], ids[start + len(bare) :]
+
+
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    """Return the text of token ids exactly, with their special tokens."""
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def is_special(tokenizer: Any, token: int) -> bool:
+    """Whether a token is marked as special, as nearly every token that ends a reply is."""
+    return tokenizer.decode([token], skip_special_tokens=True) != tokenizer.decode([token])

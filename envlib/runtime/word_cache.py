@@ -18,7 +18,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from envlib.runtime.control_tokens import control_tokens, literal_spans
 from envlib.runtime.pretrained import encode
+from envlib.runtime.unicode_text import well_formed
 
 MIN_TEXT_CHARACTERS = 512
 MAX_WORD_CHARACTERS = 64
@@ -27,6 +29,7 @@ PASSAGE_CHARACTERS = 768
 MAX_PASSAGES = 16_384
 
 _BOUNDARY = re.compile(r" (?<=[!-~] )")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _WORD_STARTS = ("a", "Z", "7", "'s", ".", "(", " b", "  ", "\n", "\t", "é", "\u0301", "糸")
 _ID = np.dtype(np.int32)
 
@@ -46,19 +49,25 @@ _caches: WeakKeyDictionary[Any, tuple[int, _Cache | None]] = WeakKeyDictionary()
 
 def encode_cached(tokenizer: Any, text: str) -> list[int]:
     """Return the same ids as `encode`, using the cache if the text is long and the tokenizer allows it."""
-    if len(text) < MIN_TEXT_CHARACTERS or (cache := _cache_of(tokenizer)) is None:
+    if len(text) < MIN_TEXT_CHARACTERS or literal_spans(text) or (cache := _cache_of(tokenizer)) is None:
         return encode(tokenizer, text)
-    return np.frombuffer(b"".join(ids for _, ids in _encode_passages(tokenizer, cache, text)), _ID).tolist()
+    passages = _encode_passages(tokenizer, cache, well_formed(text))
+    return np.frombuffer(b"".join(ids for _, ids in passages), _ID).tolist()
 
 
-def token_starts(tokenizer: Any, text: str, every: int) -> list[int]:
+def token_starts(tokenizer: Any, text: str, every: int, *, literal: bool = False) -> list[int]:
     """Return the character offsets at which to split a text into chunks of `every` tokens.
 
     Args:
         tokenizer: A fast tokenizer, which can report offsets.
         text: The text, which is encoded without special tokens.
         every: The offsets are those of the tokens with the indices `every`, `2 * every`, and so on.
+        literal: Whether a control token in the text counts as ordinary characters, as it does in a message.
     """
+    if not text.isascii():
+        text = _SURROGATE.sub("\ufffd", text)  # unlike `well_formed`, this keeps the offsets after a pair
+    if literal and (control := control_tokens(tokenizer)).pattern.search(text):
+        return control.start_offsets(text)[every::every]
     if len(text) < MIN_TEXT_CHARACTERS or (cache := _cache_of(tokenizer)) is None:
         return _start_offsets(tokenizer, text)[every::every]
     passages, ids = zip(*_encode_passages(tokenizer, cache, text), strict=True)
