@@ -102,7 +102,7 @@ class ServerManager(InferenceClient):
             return list(request["input_ids"])
         if request.get("messages") is not None:
             return encode(tokenizer, render_chat(tokenizer, request["messages"]))
-        return tokenizer(request["prompt"], verbose=False)["input_ids"]
+        return encode(tokenizer, request["prompt"], add_special_tokens=True)
 
     def _adapt_request(self, request: dict[str, Any]) -> dict[str, Any]:
         """Fill in the defaults, and drop the sampling fields that would skew training.

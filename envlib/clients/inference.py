@@ -13,11 +13,14 @@ from envlib.clients.http import START_SECONDS, HTTPStatusError
 from envlib.clients.openai_sdk import OpenAIPassthrough
 from envlib.clients.partial_rollout import ABORTED, PartialCompletion, Segment
 from envlib.clients.pool import Pool, Server
-from envlib.clients.served_model import ServedModel, find_model
+from envlib.clients.sdk_prompts import chat_as_completion, completion_as_chat, exact_prompt
+from envlib.clients.served_model import KEEP_SPECIAL_TOKENS, ServedModel, find_model
 from envlib.clients.stop_strings import CHECK_EVERY, USUAL_LIMIT, may_be_too_many
 from envlib.clients.text_only import TextOnlyClient, retokenized
 from envlib.config import APIServerConfig
-from envlib.runtime.errors import PromptTooLong, Unreachable
+from envlib.runtime.errors import DistaffError, PromptTooLong, Unreachable
+from envlib.runtime.pretrained import decode, is_special
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion
 from envlib.types.weight_version import WeightVersion
 
@@ -92,12 +95,13 @@ class InferenceClient:
         a trainer. Calls with the same `routing_key` go to the same server, and so share its prefix cache.
         `as_text` holds the same prompt as `messages` or `prompt`, for a server that takes no token ids.
         """
-        max_tokens = self._fit_to_context(prompt_ids, max_tokens)
+        max_tokens, stop = self._fit_to_context(prompt_ids, max_tokens), well_formed(stop)
         token_ids_error: Exception | None = None
         if not self.text_only or as_text is None:
-            rollout = PartialCompletion(prompt_ids, max_tokens, stop, partial(self._decode, tokenizer))
+            readers = partial(self._decode, tokenizer), partial(self._is_special, tokenizer)
+            rollout = PartialCompletion(prompt_ids, max_tokens, stop, *readers)
             request = {"temperature": temperature, "stop": list(stop), "stop_token_ids": list(stop_ids)}
-            send = partial(self._sample_segment, rollout, request, seed)
+            send = partial(self._sample_segment, rollout, request | KEEP_SPECIAL_TOKENS, seed)
             try:
                 while not rollout.done:
                     rollout.add(await self.pool.use(routing_key, version, send))
@@ -114,7 +118,7 @@ class InferenceClient:
 
         async def sample_text(server: Server, served: WeightVersion | None) -> Completion:
             sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": 1.0}
-            body = as_text | {"model": self._model_name(served)} | sampling
+            body = as_text | {"model": self._model_name(served)} | sampling | self.model.text_fields
             text, reason = await self._text_client.complete(server.service, body)
             return retokenized(prompt_ids, text, reason, stop, served.version if served else 0, tokenizer)
 
@@ -155,11 +159,19 @@ class InferenceClient:
 
     async def chat_completion(self, *, split: str = "train", **request: Any) -> Any:
         """The `openai` SDK's `chat.completions.create`, for Atropos hooks. No tokens are recorded."""
-        return await self._passthrough.create(True, self.model.name, split, request)
+        model = self.model
+        tokenizer = self._served_tokenizer if model.owner == "vllm" and "messages" in request else None
+        if tokenizer is not None and (as_ids := chat_as_completion(tokenizer, request, model.context)):
+            response = await self._passthrough.create(False, model.name, split, as_ids, model.text_fields)
+            return completion_as_chat(response)
+        return await self._passthrough.create(True, model.name, split, request, model.text_fields)
 
     async def completion(self, *, split: str = "train", **request: Any) -> Any:
         """The `openai` SDK's `completions.create`, for Atropos hooks. No tokens are recorded."""
-        return await self._passthrough.create(False, self.model.name, split, request)
+        model = self.model
+        if model.takes_token_ids and "prompt" in request and self._served_tokenizer is not None:
+            request["prompt"] = exact_prompt(self._served_tokenizer, request["prompt"])
+        return await self._passthrough.create(False, model.name, split, request, model.text_fields)
 
     async def _sample_segment(
         self,
@@ -220,12 +232,27 @@ class InferenceClient:
         return (served and served.adapter) or self.model.name
 
     def _decode(self, tokenizer: Any, ids: list[int]) -> str:
-        tokenizer = self._tokenizer if tokenizer is None else tokenizer
-        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return decode(self._tokenizer if tokenizer is None else tokenizer, ids)
+
+    def _is_special(self, tokenizer: Any, token: int) -> bool:
+        return is_special(self._tokenizer if tokenizer is None else tokenizer, token)
 
     @cached_property
     def _tokenizer(self) -> Any:
         return self.model.tokenizer(None, "env.tokenizer_name")
+
+    @cached_property
+    def _served_tokenizer(self) -> Any:
+        """The tokenizer that the server itself uses, or `None` if this machine does not have it."""
+        try:
+            return self._tokenizer
+        except DistaffError:
+            log.warning(
+                "the tokenizer of '%s' did not load, so `chat_completion` and `completion` leave tokenizing "
+                "to the server. It may read a control token in a message as a real one, and repeat BOS",
+                self.model.source,
+            )
+            return None
 
     def _no_token_ids_error(self) -> Unreachable:
         return Unreachable(

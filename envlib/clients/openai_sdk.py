@@ -6,9 +6,10 @@ import httpx
 
 from envlib.clients.partial_rollout import ABORTED
 from envlib.clients.pool import Pool, Server
-from envlib.clients.stop_strings import USUAL_LIMIT, may_be_too_many, truncate_choices
+from envlib.clients.stop_strings import USUAL_LIMIT, may_be_too_many, text_field, truncate_choices
 from envlib.clients.text_only import warn_left_out
 from envlib.runtime.errors import DistaffError
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.ticket import current_ticket
 from envlib.types.weight_version import WeightVersion
 
@@ -24,10 +25,16 @@ class OpenAIPassthrough:
         self._clients: dict[Server, Any] = {}
         self._rejects_temperature: set[Server] = set()
 
-    async def create(self, chat: bool, model: str, split: str, request: dict[str, Any]) -> Any:
-        """Make one call. An aborted call starts over, because text cannot be continued exactly."""
+    async def create(
+        self, chat: bool, model: str, split: str, request: dict[str, Any], extra: dict[str, Any] | None = None
+    ) -> Any:
+        """Make one call. An aborted call starts over, because text cannot be continued exactly.
+
+        `extra` holds defaults for the request's `extra_body`.
+        """
         import openai
 
+        request = well_formed(request)
         ticket, training = current_ticket.get(), split == "train"
         request.setdefault("temperature", self._temperature if training else 0.0)
         if training and request["temperature"] and request.get("top_p") not in (None, 1):
@@ -45,7 +52,7 @@ class OpenAIPassthrough:
             endpoint = (client.chat if chat else client).completions
             evaluating = not (training and ticket.training)
             try:
-                response = await self._send(server, endpoint, request | {"model": name}, evaluating)
+                response = await self._send(server, endpoint, request | {"model": name}, evaluating, extra)
             except openai.APITimeoutError:
                 raise
             except openai.APIConnectionError as error:
@@ -68,16 +75,23 @@ class OpenAIPassthrough:
             ticket.temperatures.append(request["temperature"])
         return response
 
-    async def _send(self, server: Server, endpoint: Any, request: dict[str, Any], evaluating: bool) -> Any:
+    async def _send(
+        self,
+        server: Server,
+        endpoint: Any,
+        request: dict[str, Any],
+        evaluating: bool,
+        extra: dict[str, Any] | None,
+    ) -> Any:
         """Send the request. If the server rejects it, drop extra stop strings, or an eval's temperature."""
         import openai
 
-        body = dict(request)
+        body, extra_body = dict(request), (extra or {}) | (request.get("extra_body") or {})
         if evaluating and server in self._rejects_temperature:
             del body["temperature"]
         while True:
             try:
-                response = await endpoint.create(**body)
+                response = await endpoint.create(**body | {"extra_body": extra_body or None})
                 break
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 only_text = all(body.get(key) is None or body[key] is False for key in _NEED_EVERY_STOP)
@@ -90,6 +104,9 @@ class OpenAIPassthrough:
         if "temperature" not in body and server not in self._rejects_temperature:
             self._rejects_temperature.add(server)
             warn_left_out(server.service.url, "temperature")
+        for choice in getattr(response, "choices", None) or []:
+            holder, field = text_field(choice)
+            setattr(holder, field, well_formed(getattr(holder, field, None)))
         if body.get("stop") != request.get("stop") and not _is_aborted(response):
             truncate_choices(response.choices, request["stop"])
         return response

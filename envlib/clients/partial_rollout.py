@@ -31,8 +31,14 @@ class PartialCompletion:
     """
 
     def __init__(
-        self, prompt_ids: list[int], max_tokens: int, stop: Sequence[str], decode: Callable[[list[int]], str]
+        self,
+        prompt_ids: list[int],
+        max_tokens: int,
+        stop: Sequence[str],
+        decode: Callable[[list[int]], str],
+        is_special: Callable[[int], bool] = lambda token: False,
     ) -> None:
+        self._is_special = is_special
         self._prompt_ids, self._max_tokens, self._stop, self._decode = prompt_ids, max_tokens, stop, decode
         self.joined = Segment()
         self.checks_stop_strings = False
@@ -91,7 +97,9 @@ class PartialCompletion:
         if isinstance(joined.stop_reason, str):
             # After an abort inside a character, vLLM also matches stop strings in the prompt. Check below.
             joined.finish_reason = ABORTED
-        if self._has_stop(count):
+        # The name of a special token that ends the completion is not searched for stop strings.
+        ends_at_special = joined.finish_reason == "stop" and count and self._is_special(joined.token_ids[-1])
+        if self._has_stop(count - 1 if ends_at_special else count):
             count = bisect.bisect(range(count), False, key=self._has_stop)
             text = self._text(count)
             joined.text, joined.finish_reason = text[: self._stop_index(text)], "stop"

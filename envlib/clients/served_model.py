@@ -9,6 +9,9 @@ from envlib.runtime.pretrained import load_tokenizer
 
 log = logging.getLogger("distaff")
 
+KEEP_SPECIAL_TOKENS = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+"""vLLM's request fields for the text as the model wrote it. The token that ends it is still left out."""
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -25,6 +28,11 @@ class ServedModel:
     def takes_token_ids(self) -> bool:
         """Whether the server is known to accept token ids. An unknown server may accept them too."""
         return self.owner in ("vllm", "distaff")
+
+    @property
+    def text_fields(self) -> dict[str, bool]:
+        """`KEEP_SPECIAL_TOKENS` if the server is known to accept them. A hosted service may refuse them."""
+        return KEEP_SPECIAL_TOKENS if self.takes_token_ids else {}
 
     def tokenizer(self, name: str | None, key: str) -> Any:
         """Load the tokenizer `name`, or else the model's own. An error tells the user to set `key`."""

@@ -15,10 +15,15 @@ def may_be_too_many(stop: Sequence[str] | str | None, status: int, message: str)
     return over_limit and status in (400, 422) and "stop" in message.lower()
 
 
+def text_field(choice: Any) -> tuple[Any, str]:
+    """Return the object that holds the text of an `openai` SDK choice, and the name of that attribute."""
+    return (choice.message, "content") if getattr(choice, "message", None) else (choice, "text")
+
+
 def truncate_choices(choices: Sequence[Any], stop: Sequence[str]) -> None:
     """Truncate the text of each `openai` SDK choice, in place, just before its first stop string."""
     for choice in choices:
-        holder, field = (choice.message, "content") if hasattr(choice, "message") else (choice, "text")
+        holder, field = text_field(choice)
         text = getattr(holder, field) or ""
         # A server stops at the string that is completed first.
         if matches := [(start + len(string), start) for string in stop if (start := text.find(string)) >= 0]:

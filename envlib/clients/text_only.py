@@ -8,8 +8,10 @@ from typing import Any
 
 from envlib.clients.http import HTTPStatusError, Service
 from envlib.clients.partial_rollout import ABORTED
+from envlib.runtime.control_tokens import control_tokens
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.pretrained import encode
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion
 
 log = logging.getLogger("distaff")
@@ -27,7 +29,7 @@ class TextOnlyClient:
 
     async def complete(self, service: Service, request: dict[str, Any]) -> tuple[str, str]:
         """Return the completion's text and finish reason. `request` has either `messages` or a `prompt`."""
-        chat = "messages" in request
+        chat, request = "messages" in request, well_formed(request)
         response = await self._post(service, "/chat/completions" if chat else "/completions", request)
         try:
             choice = response.json()["choices"][0]
@@ -41,7 +43,7 @@ class TextOnlyClient:
             raise DistaffError(f"the server ended a completion early, with the reason '{reason}'")
         if isinstance(text, list):
             text = "".join(part.get("text") or "" for part in text)
-        text, last = text or "", request["messages"][-1] if chat else {}
+        text, last = well_formed(text or ""), request["messages"][-1] if chat else {}
         if last.get("role") == "assistant":  # a service that cannot continue a prefill may repeat it
             text = text.removeprefix(last["content"])
         return text, _FINISH_REASONS[reason]
@@ -113,7 +115,7 @@ def retokenized(
     """
     match = min(((text.find(string), string) for string in stop if string in text), default=None)
     visible_text, sampled_text = (text[: match[0]], text[: match[0]] + match[1]) if match else (text, text)
-    ids = [] if tokenizer is None else encode(tokenizer, sampled_text)
+    ids = [] if tokenizer is None else encode(tokenizer, control_tokens(tokenizer).as_reply(sampled_text))
     if tokenizer is not None and reason == "stop" and not match and tokenizer.eos_token_id is not None:
         ids.append(tokenizer.eos_token_id)
     return Completion(

@@ -19,6 +19,7 @@ from starlette.routing import Route
 
 from envlib.config import LOOPBACK, loopback_url
 from envlib.runtime.errors import PromptTooLong
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion, Message
 
 if TYPE_CHECKING:
@@ -67,13 +68,13 @@ async def recording_url(policy: "Policy") -> AsyncIterator[str]:
         try:
             if int(request.headers.get("content-length", MAX_BYTES + 1)) > MAX_BYTES:
                 raise ValueError(f"a request needs a Content-Length of at most {MAX_BYTES >> 20} MiB")
-            params = _Request.model_validate_json(await request.body())
+            params = _Request.model_validate(well_formed(await request.json()))
             completions = await asyncio.create_task(_sample(policy, params), context=context.copy())
             return _response(params, completions)
         except Exception as error:
             failures.append(error)
             code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-            detail = {"message": str(error), "type": "invalid_request_error", "code": code}
+            detail = {"message": well_formed(str(error)), "type": "invalid_request_error", "code": code}
             return JSONResponse({"error": detail}, 400)
 
     async def models(request: Request) -> Response:
@@ -151,4 +152,4 @@ def _response(params: _Request, completions: list[Completion]) -> Response:
     }
     if params.stream:
         return Response(f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
-    return JSONResponse(body)
+    return JSONResponse(well_formed(body))

@@ -9,9 +9,11 @@ from typing import Any
 
 from envlib.clients.inference import InferenceClient
 from envlib.config import BaseEnvConfig
+from envlib.policy.replies import ReplyHistory
 from envlib.policy.tools import Tool, as_plain_text, for_template, parse_tool_calls, tool_schemas
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.pretrained import render_chat
+from envlib.runtime.pretrained import decode, encode, render_chat, usual_special_tokens
+from envlib.runtime.unicode_text import well_formed
 from envlib.runtime.word_cache import encode_cached
 from envlib.types.episode import Completion, Message, RecordedTrace, Trace, record_call
 
@@ -56,6 +58,7 @@ class Policy:
         """False in evaluation, where sampling is greedy and a reward should be unshaped."""
         self._client, self._tokenizer, self._config, self._version = client, tokenizer, config, version
         self._seeds, self._routing_key = random.Random(seed), routing_key
+        self._replies = ReplyHistory(tokenizer)
         self.recorded: list[RecordedTrace] = []
         """The sequences that `traces` returns, stored as arrays."""
 
@@ -70,12 +73,15 @@ class Policy:
     ) -> Completion:
         """Apply the model's chat template to the messages, and sample the assistant's completion.
 
+        A control token that a message or a tool spells out, such as `<|im_end|>`, reaches the model as text.
+        A lone surrogate becomes U+FFFD.
+
         Args:
             messages: A chat in OpenAI's format, or the text of a single user message.
             max_tokens: The most tokens to sample. The default is `env.max_tokens`.
             stop: One or more strings that end the completion.
             prefill: Text that starts the assistant's turn. It is not trained, and is not part of the
-                completion's `text`.
+                completion's `text`. Control tokens in it are real ones.
             tools: OpenAI function schemas, or functions with type hints and Google-style docstrings. The
                 model's calls are returned in `tool_calls`, and running them is up to the caller.
 
@@ -83,19 +89,23 @@ class Policy:
             PromptTooLong: If the prompt leaves no room for a completion.
         """
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        chat, prefill = well_formed(chat), well_formed(prefill)
         options, ids, offered = self._config.chat_template_kwargs, [], tool_schemas(tools)
         plain = as_plain_text(chat, offered) if tools else chat
         if self._tokenizer is not None:
             if offered and re.search(r"\btools\b", str(self._tokenizer.chat_template)):
-                prompt = render_chat(self._tokenizer, for_template(chat), **options | {"tools": offered})
+                marked = self._replies.mark(for_template(chat))
+                prompt = render_chat(self._tokenizer, marked, **options | {"tools": offered})
             else:
-                prompt = render_chat(self._tokenizer, plain, **options)
+                prompt = render_chat(self._tokenizer, self._replies.mark(plain), **options)
             ids = encode_cached(self._tokenizer, prompt + prefill)
         as_text: dict[str, Any] = {"messages": plain} | ({"chat_template_kwargs": options} if options else {})
         if prefill:
             as_text["messages"] = [*plain, {"role": "assistant", "content": prefill}]
             as_text |= {"continue_final_message": True, "add_generation_prompt": False}
         completion = await self._sample(ids, as_text, max_tokens, stop)
+        if self._tokenizer is not None:
+            self._replies.add(prefill, completion)
         text = prefill + completion.text
         content, calls = parse_tool_calls(text) if tools else (text, [])
         self._record(chat, text, completion)
@@ -107,8 +117,9 @@ class Policy:
         """Sample a continuation of a prompt, without a chat template.
 
         Args:
-            prompt: A text, to which the tokenizer adds its usual special tokens, or a list of token ids. Ids
-                that begin with the previous call's `prompt_ids + token_ids` continue its training sequence.
+            prompt: A text or a list of token ids. A text gets the tokenizer's usual special tokens, such as
+                BOS, unless it begins with them. Control tokens in it are real ones. Ids that begin with the
+                previous call's `prompt_ids + token_ids` continue its training sequence.
             max_tokens: The most tokens to sample. The default is `env.max_tokens`.
             stop: One or more strings that end the completion.
 
@@ -118,13 +129,16 @@ class Policy:
         if self._tokenizer is None and not isinstance(prompt, str):
             raise DistaffError("a prompt of token ids needs a tokenizer. Set env.tokenizer_name")
         if isinstance(prompt, str):
-            ids = [] if self._tokenizer is None else self._tokenizer(prompt, verbose=False)["input_ids"]
+            prompt = well_formed(prompt)
+            ids = [] if self._tokenizer is None else encode(self._tokenizer, prompt, add_special_tokens=True)
         else:
             ids = list(prompt)
-        decoded = prompt if self._tokenizer is None else self._tokenizer.decode(ids)
-        as_text = {"prompt": prompt if isinstance(prompt, str) else decoded}
-        completion = await self._sample(ids, as_text, max_tokens, stop)
-        self._record([{"role": "user", "content": str(decoded)}], completion.text, completion)
+        decoded = str(prompt) if self._tokenizer is None else self._tokenizer.decode(ids)
+        text = prompt if isinstance(prompt, str) else decoded
+        if self._tokenizer is not None:  # a server that takes only text adds BOS itself
+            text = text.removeprefix(decode(self._tokenizer, usual_special_tokens(self._tokenizer)[0]))
+        completion = await self._sample(ids, {"prompt": text}, max_tokens, stop)
+        self._record([{"role": "user", "content": decoded}], completion.text, completion)
         return completion
 
     def endpoint(self) -> AbstractAsyncContextManager[str]:
@@ -154,7 +168,7 @@ class Policy:
     ) -> Completion:
         """Sample from the prompt `ids`. `as_text` is the same request for a server that takes only text."""
         stops = [stop] if isinstance(stop, str) else stop
-        # Servers match stop strings against text without special tokens, so those are passed as ids.
+        # Some servers match stop strings against text without special tokens, so those are passed as ids too.
         added = self._tokenizer.added_tokens_decoder if stops and self._tokenizer is not None else {}
         completion = await self._client.generate(
             ids,

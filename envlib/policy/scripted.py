@@ -6,6 +6,7 @@ from typing import Any
 from envlib.config import BaseEnvConfig
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion, Message
 
 
@@ -44,12 +45,14 @@ class ScriptedPolicy(Policy):
             text = self._script if isinstance(self._script, str) else next(self._script, None)
         if text is None:
             raise DistaffError(f"the script has {len(self.prompts) - 1} completions, but more were requested")
-        for stop_string in [stop] if isinstance(stop, str) else stop:
+        text = well_formed(text)
+        for stop_string in well_formed([stop] if isinstance(stop, str) else stop):
             text = text.partition(stop_string)[0]
+        prompt = well_formed("\n".join(str(message.get("content")) for message in chat))
         tokens = list(text.encode())
         return Completion(
             text=text,
-            prompt_ids=list("\n".join(str(message.get("content")) for message in chat).encode()),
+            prompt_ids=list(prompt.encode()),
             token_ids=tokens,
             logprobs=[0.0] * len(tokens),
             versions=[0] * len(tokens),

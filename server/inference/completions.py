@@ -93,10 +93,7 @@ class Completions:
         )
 
     def encode(self, text: str, special: bool) -> list[int]:
-        try:
-            return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-        except (TypeError, ValueError):
-            raise HttpError(400, "the prompt is not valid Unicode", "prompt") from None
+        return encode(self.tokenizer, text, add_special_tokens=special)
 
     def _adapter(self, body: SamplingRequest) -> Adapter | None:
         adapter = self.engine.adapters.named.get(body.model or "")

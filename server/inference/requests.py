@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from envlib.runtime.unicode_text import well_formed
 from server.inference.adapters import Adapter
 from server.inference.sequence import SamplingParams
 
@@ -44,6 +45,7 @@ class SamplingRequest(BaseModel):
     stop: StopString | list[StopString] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stream: bool = False
     stream_interval: int | None = Field(None, ge=1)
     stream_options: dict[str, Any] = {}
@@ -61,7 +63,8 @@ class SamplingRequest(BaseModel):
         for name, neutral in _UNSUPPORTED.items():
             if fields.get(name, neutral) != neutral:
                 raise ValueError(f"the embedded server does not support '{name}'")
-        return fields
+        # A prompt may be a long list of ids, so its text is mended only when it is tokenized.
+        return {name: value if name == "prompt" else well_formed(value) for name, value in fields.items()}
 
     @model_validator(mode="after")
     def _check_greedy(self) -> Self:
@@ -84,6 +87,7 @@ class SamplingRequest(BaseModel):
             stop_ids=frozenset(self.stop_token_ids),
             end_ids=frozenset() if self.ignore_eos else end_ids,
             adapter=adapter,
+            skip_special_tokens=self.skip_special_tokens,
         )
 
 

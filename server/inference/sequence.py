@@ -25,6 +25,8 @@ class SamplingParams:
     end_ids: frozenset[int] = frozenset()
     """The model's own EOS tokens."""
     adapter: Adapter | None = None
+    skip_special_tokens: bool = True
+    """Whether the text leaves out all special tokens. It never has the token that ends the completion."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class Sequence:
         self._index, self._tokenizer, self._stream = index, tokenizer, stream
         self._completion: list[Token] = []
         self._text, self._sent_tokens, self._sent_text = "", 0, 0
-        self._decoder = DecodeStream(skip_special_tokens=True) if stream or sampling.stop else None
+        skip = sampling.skip_special_tokens
+        self._decoder = DecodeStream(skip_special_tokens=skip) if stream or sampling.stop else None
 
     def skip_draws(self, count: int) -> None:
         """Advance the generator, so that a resumed completion continues as if it had not been aborted."""
@@ -122,7 +125,7 @@ class Sequence:
 
     def _decode(self, tokens: list[Token]) -> str:
         ids = [token.id for token in tokens]
-        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
+        return self._tokenizer.backend_tokenizer.decode(ids, self.sampling.skip_special_tokens)
 
     def _send_last(self, reason: str, stop_reason: str | int | None) -> None:
         self.done = True
