@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, Self
 
@@ -19,6 +19,12 @@ ATROPOS_KEYS = (
     *("tokens", "masks", "scores", "advantages", "ref_logprobs", "inference_logprobs", "messages", "images"),
     *("generation_params", "overrides", "group_overrides", "distill_token_ids", "distill_logprobs"),
 )
+DICT_FIELDS = ("group_overrides", "generation_params")
+"""The optional fields that hold one dict for the whole group."""
+_OPTIONAL_LISTS = (
+    *("inference_logprobs", "messages", "episodes", "versions", "routes", "truncated", "advantages"),
+    *("ref_logprobs", "overrides", "images", "distill_token_ids", "distill_logprobs"),
+)
 
 
 class ScoredDataGroup(BaseModel):
@@ -30,12 +36,21 @@ class ScoredDataGroup(BaseModel):
 
         group = ScoredDataGroup(tokens=[[5, 6], [5, 7]], masks=[[-100, 6], [-100, 7]])
         group["scores"] = [1.0, 0.0]
+
+    In a group that is created without tokens, the optional fields start empty instead of as `None`, so that
+    a hook can append to them. One that stays empty counts as `None` in `get`, `in` and `==`, and is written
+    as `None`.
+
+        group = ScoredDataGroup()
+        group["tokens"].append([5, 6])
+        group["messages"].append([{"role": "assistant", "content": "Yes."}])
     """
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1, 2] = 1
-    """A group is written as format 2 only if it has `routes`."""
+    format: Literal[1, 2, 3] = 1
+    """A group is written as format 2 only if it has `routes`, and as format 3 only if a sequence is trained
+    at another temperature than `temperature`."""
     tokens: list[list[int]] = []
     masks: list[list[int]] = []
     """Per token: its id where it is trained, and -100 elsewhere."""
@@ -55,6 +70,7 @@ class ScoredDataGroup(BaseModel):
     truncated: list[bool] | None = None
     """Per sequence: whether the token limit truncated one of its completions."""
     temperature: float = 1.0
+    """The temperature of the sequences for which no other field states one. See `temperature_of`."""
     metrics: dict[str, float] = {}
     errors: list[str] = []
     """One `Cause: detail` for each episode that failed. A failed episode has no sequences."""
@@ -66,7 +82,7 @@ class ScoredDataGroup(BaseModel):
     advantages: list[list[float]] | None = None
     ref_logprobs: list[list[float]] | None = None
     overrides: list[dict[str, Any] | None] | None = None
-    """Per sequence: Atropos's overrides, of which the trainer honours `set_advantage_to_zero`."""
+    """Per sequence: Atropos's overrides. The trainer honours `set_advantage_to_zero` and `temperature`."""
     group_overrides: dict[str, Any] | None = None
     generation_params: dict[str, Any] | None = None
     images: Any = None
@@ -74,17 +90,37 @@ class ScoredDataGroup(BaseModel):
     distill_logprobs: list[list[list[float]]] | None = None
     env_id: int | None = None
 
+    def model_post_init(self, context: Any) -> None:
+        # A group that was read back states its format, and may have its tokens elsewhere, as arrays.
+        if not self.tokens and "format" not in self.model_fields_set:
+            for name in {*_OPTIONAL_LISTS, *DICT_FIELDS} - self.model_fields_set:
+                self.__dict__[name] = {} if name in DICT_FIELDS else []
+
     @model_serializer(mode="wrap")
     def _oldest_format(self, write: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
         # Optional fields are left out while they are unset, so that older releases can read the group. The
         # method has no return type, because pydantic then keeps the schema of the fields.
         fields = write(self)
+        fields |= {name: None for name in fields if self._is_unfilled(name)}
         for name in ("routes", "truncated", "distill_token_ids", "distill_logprobs", "env_id"):
-            if self[name] is None:
+            if name not in self:
                 fields.pop(name, None)
-        if self.routes is not None and "format" in fields:
+        if "routes" in self and "format" in fields:
             fields["format"] = 2
+        if "format" in fields and any(value not in (None, self.temperature) for value in self._stated()):
+            fields["format"] = 3  # an older release would train every sequence at `temperature`
         return fields
+
+    def _is_unfilled(self, name: str) -> bool:
+        """Whether a field is still the empty list or dict that `model_post_init` gave it."""
+        is_optional = name in _OPTIONAL_LISTS or name in DICT_FIELDS
+        return is_optional and name not in self.model_fields_set and not self.__dict__[name]
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        yield from ((name, self.get(name)) for name, _ in super().__iter__())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ScoredDataGroup) and type(other) is type(self) and dict(other) == dict(self)
 
     def __getitem__(self, name: str) -> Any:
         if name not in type(self).model_fields:
@@ -99,7 +135,7 @@ class ScoredDataGroup(BaseModel):
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.__dict__.get(name)
-        return default if value is None else value
+        return default if value is None or self._is_unfilled(name) else value
 
     @classmethod
     def from_episodes(cls, episodes: Sequence[Episode], temperature: float) -> Self:
@@ -161,10 +197,26 @@ class ScoredDataGroup(BaseModel):
         check_shape(self, arrays_of(self), vocab_size, route_shape)
         check_supported(self)
 
+    def override_of(self, index: int) -> dict[str, Any]:
+        """Return the overrides of a sequence, which are empty if it has none."""
+        return (self.overrides[index] if self.overrides else None) or {}
+
+    def temperature_of(self, index: int) -> float:
+        """Return the temperature at which a sequence is trained."""
+        stated = self.stated_temperature_of(index)
+        return self.temperature if stated is None else stated
+
+    def stated_temperature_of(self, index: int) -> Any:
+        """Return a sequence's temperature from the fields in which Atropos's trainer looks, or `None`."""
+        places = self.override_of(index), self.generation_params or {}, self.group_overrides or {}
+        return next((place["temperature"] for place in places if place.get("temperature") is not None), None)
+
+    def _stated(self) -> list[Any]:
+        return [self.stated_temperature_of(index) for index in range(len(self.overrides or [None]))]
+
     def stated_temperature(self) -> Any:
-        """Return the temperature from the fields in which Atropos's trainer looks for it, or `None`."""
-        shared = (self.group_overrides or {}) | (self.generation_params or {})
-        stated = [(shared | (override or {})).get("temperature") for override in self.overrides or [None]]
+        """Return the `stated_temperature_of` that all the sequences must have in common."""
+        stated = self._stated()
         if any(entry != stated[0] for entry in stated):
             raise ValueError("overrides must give every sequence of a group the same temperature")
         if stated[0] is not None and not is_number(stated[0]):

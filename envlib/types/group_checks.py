@@ -26,6 +26,8 @@ class _Group(Protocol):
     """What the checks read from a `ScoredDataGroup`, whose module imports this one."""
 
     def __getitem__(self, name: str) -> Any: ...
+    def get(self, name: str) -> Any: ...
+    def stated_temperature_of(self, index: int) -> Any: ...
     def episode_indices(self) -> list[int]: ...
     def rewards(self) -> dict[int, float]: ...
 
@@ -34,7 +36,7 @@ def arrays_of(group: _Group) -> Arrays:
     """Convert the per-token fields of a group from lists to arrays."""
     arrays = {}
     for name, dtype in PER_TOKEN.items():
-        if (sequences := group[name]) is not None:
+        if (sequences := group.get(name)) is not None:
             try:
                 arrays[name] = [np.fromiter(values, dtype, len(values)) for values in sequences]
             except OverflowError:
@@ -47,7 +49,9 @@ def check_shape(
 ) -> None:
     """Check what any trainer needs of a group. The per-token fields are read from `arrays`."""
     tokens, scores, temperature = arrays["tokens"], group["scores"], group["temperature"]
-    fields = {name: group[name] for name in ("scores", "episodes", "routes", "overrides")} | dict(arrays)
+    # `messages` may have any length: Atropos leaves out the sequences that have none.
+    per_sequence = "scores", "episodes", "routes", "truncated", "overrides"
+    fields = {name: group[name] for name in per_sequence} | dict(arrays)
     for name, values in fields.items():
         if len(values or []) != len(tokens) and (values or name in ("masks", "scores")):
             raise ValueError(f"{name} has {len(values)} sequences, but tokens has {len(tokens)}")
@@ -59,6 +63,12 @@ def check_shape(
     if scores != [rewards[episode] for episode in group.episode_indices()]:
         raise ValueError("scores differ between the sequences of one episode")
     for index in range(len(tokens)):
+        stated = group.stated_temperature_of(index)
+        if stated is not None and not (isinstance(stated, int | float) and 1e-6 <= stated < 1e30):
+            raise ValueError(
+                "the temperature in overrides, generation_params or group_overrides must be a number "
+                f"above 0, but is {stated!r:.40}"
+            )
         sequence = {name: values[index] for name, values in arrays.items() if values}
         _check_sequence(sequence, index, vocab_size or 2**31)
     check_routed_experts(group["routes"] or [], tokens, route_shape)

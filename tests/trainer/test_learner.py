@@ -34,12 +34,14 @@ def obvious_gradient(model, groups, reference=None, kl_coef=0.0):
     total = sum(label != -100 for group in groups for mask in group.masks for label in mask)
     for group in groups:
         rewards = list(dict(zip(group.episodes, group.scores, strict=True)).values())
-        for tokens, mask, score, rollout_logprobs in zip(
-            group.tokens, group.masks, group.scores, group.inference_logprobs, strict=True
+        temperatures = [entry["temperature"] for entry in group.overrides or []]
+        temperatures = temperatures or [group.temperature] * len(group.tokens)
+        for tokens, mask, score, rollout_logprobs, temperature in zip(
+            group.tokens, group.masks, group.scores, group.inference_logprobs, temperatures, strict=True
         ):
             ids, trained = torch.tensor(tokens), torch.tensor(mask[1:]) != -100
 
-            def logprobs_under(net, ids=ids, trained=trained, temperature=group.temperature):
+            def logprobs_under(net, ids=ids, trained=trained, temperature=temperature):
                 logits = net(ids[None], use_cache=False).logits[0, :-1] / temperature
                 return logits.log_softmax(-1).gather(1, ids[1:, None])[trained, 0]
 
@@ -102,6 +104,16 @@ def test_a_sample_can_be_given_no_advantage():
     first, *rest = [sample.advantage for sample in learner.samples([group])]
     group.overrides = [{"set_advantage_to_zero": True}] + [None] * len(rest)
     assert first and [sample.advantage for sample in learner.samples([group])] == [0, *rest]
+
+
+@pytest.mark.parametrize("settings", [{}, {"prefix_tree": False}, {"micro_batch_tokens": 16}])
+def test_each_sample_is_trained_at_its_own_temperature_even_where_samples_share_tokens(settings):
+    groups = awkward_groups()
+    for group in groups:
+        group.overrides = [{"temperature": 0.5 + 0.4 * (index % 4)} for index in range(len(group.tokens))]
+    actual, _ = gradient(tuned_model(), groups, **settings)
+    assert error(actual, obvious_gradient(tiny_model(), groups)) < 1e-4
+    assert error(actual, obvious_gradient(tiny_model(), awkward_groups())) > 0.1
 
 
 def test_the_head_runs_only_where_there_is_a_loss():

@@ -98,15 +98,14 @@ def _sample(serialized: SerializedGroup, index: int, advantage: float) -> Traini
         return arrays[name][index][trained] if arrays.get(name) else np.full(len(trained), default)
 
     input_ids = tokens[: trained[-1]].astype(np.int32, copy=False)
-    overrides = group.overrides[index] if group.overrides else None
     return TrainingSample(
         input_ids=input_ids,
         loss_positions=trained - 1,
         targets=tokens[trained].astype(np.int64),
         rollout_logprobs=at_trained("inference_logprobs", np.nan).astype(np.float32),
         versions=at_trained("versions", NO_VERSION),
-        temperature=group.temperature,
-        advantage=0.0 if overrides and overrides.get("set_advantage_to_zero") else advantage,
+        temperature=group.temperature_of(index),
+        advantage=0.0 if group.override_of(index).get("set_advantage_to_zero") else advantage,
         weight=0.0,
         prefix_keys=input_ids,
     )
