@@ -1,6 +1,5 @@
 """Atropos's `BaseEnv`, with the hooks and attributes that Distaff's own `BaseEnv` does not have."""
 
-import asyncio
 import json
 import logging
 import time
@@ -13,22 +12,44 @@ from envlib import config as core_config
 from envlib.atropos.config import APIServerConfig, BaseEnvConfig, from_atropos_layout
 from envlib.atropos.episode_runner import AtroposEpisodeRunner
 from envlib.atropos.server import ServerManager
+from envlib.atropos.siblings import gather_or_cancel
 from envlib.env import base as core
-from envlib.env.scored_items import Item
+from envlib.env.scored_items import Item, fields_of_items
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.storage.files import write_text
-from envlib.types.group import is_number
+from envlib.types.group import ATROPOS_KEYS, DICT_FIELDS, is_number
 
 log = logging.getLogger("distaff")
 
 FORMAT = 1
 FORMAT_KEY = "distaff_format"
-# The keys of a `ScoredDataItem` that become lists in its group.
+# The lists that Atropos's own `collect_trajectories` always returns, even if they are empty.
 _ITEM_KEYS = ("tokens", "masks", "scores", "advantages", "ref_logprobs", "messages", "overrides", "images")
 
 
 class ScoredDataGroup(dict[str, Any]):
-    """A plain dict, as in Atropos. It is validated after the hooks have finished with it."""
+    """A dict, as in Atropos. It is validated after the hooks have finished with it.
+
+    Each of Atropos's fields is created empty when it is first used, as an item or as an attribute.
+
+        group = ScoredDataGroup()
+        group["tokens"].append([5, 6])
+        group.masks.append([-100, 6])
+    """
+
+    def __missing__(self, key: str) -> Any:
+        if key not in (*ATROPOS_KEYS, "errors"):
+            raise KeyError(key)
+        return self.setdefault(key, {} if key in DICT_FIELDS else [])
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"a ScoredDataGroup has no field {name!r}") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 class BaseEnv(core.BaseEnv):
@@ -67,18 +88,15 @@ class BaseEnv(core.BaseEnv):
         return cls.env_config_cls.model_construct(), [APIServerConfig()]
 
     async def collect_trajectories(self, item: Item) -> tuple[Any, list[Item]]:
-        """Run `collect_trajectory` `group_size` times. Return the group, and the items for the backlog."""
+        """Run `collect_trajectory` `group_size` times. Return the group, and the items for the backlog.
+
+        If one call fails, the whole group does, as in Atropos, and the other calls are cancelled.
+        """
         calls = (self.collect_trajectory(item) for _ in range(self.config.group_size))
-        results = await asyncio.gather(*calls)
+        results = await gather_or_cancel(calls)
         samples: list[Any] = [sample for sample, _ in results if sample is not None]
-        group = ScoredDataGroup()
-        for key in _ITEM_KEYS:
-            group[key] = [sample[key] for sample in samples if sample.get(key) is not None]
-        if group["overrides"]:
-            group["overrides"] = [sample.get("overrides") or {} for sample in samples]
-        group["group_overrides"] = {
-            k: v for sample in samples for k, v in (sample.get("group_overrides") or {}).items()
-        }
+        group = ScoredDataGroup({key: [] for key in _ITEM_KEYS}, group_overrides={})
+        group.update(fields_of_items(samples))
         group["errors"] = ["Skipped: collect_trajectory returned None"] * (len(results) - len(samples))
         return group, [next_item for _, backlog in results for next_item in backlog]
 

@@ -7,14 +7,18 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from envlib.atropos.siblings import stopping_siblings
 from envlib.env.base import BaseEnv
 from envlib.env.episode_runner import EpisodeRunner
-from envlib.env.scored_items import Item
+from envlib.env.scored_items import Item, is_filled, warn_of_unknown_key
 from envlib.env.timeouts import time_limit
 from envlib.types.episode import NO_LOSS
-from envlib.types.group import ATROPOS_KEYS
+from envlib.types.group import ATROPOS_KEYS, ScoredDataGroup
 
 log = logging.getLogger("distaff")
+
+_GROUP_KEYS = (*ATROPOS_KEYS, "errors", "temperature")
+"""The keys that are taken from a dict. Any other may mean something else to an Atropos environment."""
 
 
 class AtroposEpisodeRunner(EpisodeRunner):
@@ -40,24 +44,26 @@ class AtroposEpisodeRunner(EpisodeRunner):
             return None, []
         try:
             async with self.slots, time_limit(self.env.config.worker_timeout):
-                result, backlog = await self.env.collect_trajectories(item)
-                result = await self.env.postprocess_histories(result) if result else None
+                with stopping_siblings():
+                    result, backlog = await self.env.collect_trajectories(item)
+                    result = await self.env.postprocess_histories(result) if result else None
         finally:
             await self.env.cleanup()
         groups = [group for group in (result if isinstance(result, list) else [result]) if group]
         return [await self._finalize_group(group, item) for group in groups], backlog
 
-    async def _finalize_group(self, group: Mapping[str, Any], item: Item) -> dict[str, Any]:
+    async def _finalize_group(self, group: Mapping[str, Any] | ScoredDataGroup, item: Item) -> dict[str, Any]:
         """Log a group, and return it without the environment's private keys and without empty values."""
-        data = {key: group[key] for key in (*ATROPOS_KEYS, "errors") if _is_filled(group.get(key))}
+        data = _known_fields(group)
         if data.get("tokens"):
             if self.env.config.include_messages and "messages" not in data:
                 texts = map(self.env.tokenizer.decode, data["tokens"])
                 data["messages"] = [[{"role": "user", "content": text}] for text in texts]
             self.env.completion_lengths += [sum(label != NO_LOSS for label in mask) for mask in data["masks"]]
             await self.env.add_rollouts_for_wandb(group, item)
-        free_form = data.keys() & {"messages", "overrides", "group_overrides", "generation_params"}
-        return data | {key: to_jsonable_python(data[key], fallback=str) for key in free_form}
+        if "messages" in data:
+            data["messages"] = to_jsonable_python(data["messages"], fallback=str)
+        return data
 
     async def _call_log_hook(self) -> None:
         """Call `wandb_log`, and tolerate a failure.
@@ -72,5 +78,13 @@ class AtroposEpisodeRunner(EpisodeRunner):
             self._log_failed = True
 
 
-def _is_filled(value: Any) -> bool:
-    return value is not None and not (isinstance(value, list | dict) and not value)
+def _known_fields(group: Mapping[str, Any] | ScoredDataGroup) -> dict[str, Any]:
+    """Return the fields that a hook has filled, and warn of the other keys."""
+    filled = {key: value for key, value in dict(group).items() if is_filled(value)}
+    if isinstance(group, ScoredDataGroup):
+        if "temperature" not in group.model_fields_set:
+            del filled["temperature"]
+        return filled
+    for key in filled.keys() - _GROUP_KEYS:
+        warn_of_unknown_key(key, "a group", _GROUP_KEYS)
+    return {key: value for key, value in filled.items() if key in _GROUP_KEYS}

@@ -4,15 +4,19 @@ import asyncio
 import itertools
 import logging
 from collections import deque
+from contextlib import nullcontext
 from typing import Any
 
 from envlib.config import BaseEnvConfig, mutable_keys, public_settings
 from envlib.env.base import BaseEnv
 from envlib.env.health import HealthMonitor
+from envlib.env.scored_items import review_fields
+from envlib.env.temperatures import assign_temperatures, check_default_temperature
 from envlib.env.timeouts import ThreadPerCall
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.redaction import redact
 from envlib.types.group import ScoredDataGroup, is_number
+from envlib.types.sampled_calls import SampledCall, recording_calls
 from envlib.types.serialization import SerializedGroup
 from envlib.types.ticket import Ticket, current_ticket
 
@@ -62,6 +66,8 @@ class EnvRunner:
         The data is loaded first, so that a bad file is reported without waiting for a server.
         """
         env = self.env
+        if training:
+            check_default_temperature(env.config.temperature)
         asyncio.get_running_loop().set_default_executor(ThreadPerCall())
         await env.setup()
         if training and not self.episodes.overrides("get_next_item") and not len(env.cached_tasks("train")):
@@ -136,23 +142,29 @@ class EnvRunner:
         return {name.removeprefix("eval/"): float(metrics[name]) for name in metrics if name not in unusable}
 
     async def _collect(self, number: int) -> list[SerializedGroup]:
-        if number not in self._items:
-            self._items[number] = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
-        result, backlog = await self.episodes.collect(self._items[number])
+        # A `Policy` keeps its own record, which needs far less memory.
+        by_hand = any(map(self.episodes.overrides, ("collect_trajectory", "collect_trajectories")))
+        with recording_calls() if by_hand else nullcontext(list[SampledCall]()) as calls:
+            if number not in self._items:
+                item = self._backlog.popleft() if self._backlog else await self.env.get_next_item()
+                self._items[number] = item
+            result, backlog = await self.episodes.collect(self._items[number])
         self._backlog += backlog or []
         results = result if isinstance(result, list) else [result]
-        groups = [self._serialize(group) for group in results if group is not None]
-        for group in groups:
-            group.check()
+        groups = [self._serialize(group, calls) for group in results if group is not None]
         return groups or [_failed_group("Skipped: collect_trajectories returned None")]
 
-    def _serialize(self, result: Any) -> SerializedGroup:
+    def _serialize(self, result: Any, calls: list[SampledCall]) -> SerializedGroup:
         """Validate a hook's result, which may have been filled like a dict, and serialize it."""
         if isinstance(result, SerializedGroup):
+            result.check()
             return result
         group = ScoredDataGroup.model_validate(dict(result))
-        if "temperature" not in (result.model_fields_set if isinstance(result, ScoredDataGroup) else result):
-            sampled_at = next(iter(current_ticket.get().temperatures), self.env.config.temperature)
-            stated = group.stated_temperature()
-            group.temperature = sampled_at if stated is None else stated
-        return SerializedGroup.of(group)
+        review_fields(group)
+        serialized = SerializedGroup.of(group)
+        serialized.check()
+        given = result.model_fields_set if isinstance(result, ScoredDataGroup) else result
+        default = self.env.config.temperature
+        assign_temperatures(group, "temperature" in given, calls, default, lambda: self.env.tokenizer)
+        serialized.metadata.temperature, serialized.metadata.overrides = group.temperature, group.overrides
+        return serialized

@@ -23,7 +23,7 @@ class Ticket:
     calls: Iterator[int] = field(default_factory=itertools.count)
     """Numbers the task's calls that bypass `Policy`, so that each gets its own seed."""
     temperatures: list[float] = field(default_factory=list)
-    """The temperatures of those calls. The trainer must compute log-probabilities at the same one."""
+    """The temperatures of the training calls among them, for a sequence that matches no recorded call."""
 
     @property
     def routing_key(self) -> str:
