@@ -26,6 +26,7 @@ from envlib.config import RunConfig
 from envlib.env.runner import EnvRunner
 from envlib.runtime.errors import DistaffError, PromptTooLong, first_line
 from envlib.runtime.pretrained import encode, load_tokenizer, model_folder
+from envlib.runtime.terminal import printable
 from envlib.types.episode import NO_LOSS
 from envlib.types.group import ScoredDataGroup
 from envlib.types.weight_version import WeightVersion
@@ -78,7 +79,7 @@ class Trial:
         config = self._config
         envs = resolve_environments(config)
         model_folder(name := config.required_model())
-        self._console.print(f"Sampling {self._groups} groups of {', '.join(envs)} on {name}.")
+        self._console.print(printable(f"Sampling {self._groups} groups of {', '.join(envs)} on {name}."))
         with ExitStack() as stack:
             if self._starts_servers:
                 self._start_servers(stack)
@@ -95,8 +96,8 @@ class Trial:
             table.add_column(width=width, overflow="fold", no_wrap=column < 2)
         for finding in results:
             verdict = Text(finding.verdict, _STYLES[finding.verdict])
-            table.add_row(verdict, Text(finding.topic), Text(finding.text))
-        self._console.print(Text(f"\n{title}", "bold"))
+            table.add_row(verdict, Text(finding.topic), Text(printable(finding.text, newline="\n")))
+        self._console.print(Text(f"\n{printable(title)}", "bold"))
         self._console.print(table)
         self.faults += [finding.topic for finding in results if finding.verdict == "FAULT"]
 

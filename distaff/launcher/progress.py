@@ -11,6 +11,7 @@ from rich.status import Status as Spinner
 from rich.text import Text
 
 from envlib.config import TrainerConfig
+from envlib.runtime.terminal import printable
 from envlib.storage.run_dir import MetricsFollower, list_checkpoints
 from envlib.types.protocol import Status
 
@@ -36,12 +37,13 @@ class Progress:
         self._read_metrics()
 
     def log(self, text: str) -> None:
-        self._console.print(text)
+        """Print a message, which may quote a child's log, without its control characters."""
+        self._console.print(printable(text, newline="\n"))
 
     def update(self, status: Status | None) -> None:
         """Print any new metrics, and refresh the live status line."""
         for text in self._read_metrics():
-            self.log(text)
+            self.log(printable(text))  # one line, whatever the causes of errors are called
         self.spinner.update(Text(f"{self._elapsed()}  {self._activity(status)}"))
 
     def summary(self, reason: str) -> None:

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from envlib.runtime.errors import DistaffError
+from envlib.runtime.terminal import printable
 from envlib.types.group import ScoredDataGroup
 
 log = logging.getLogger("distaff")
@@ -71,11 +72,11 @@ def check_errors(what: str, scored: int, errors: list[str], max_share: float) ->
     if len(errors) > max_share * (scored + len(errors)):
         raise DistaffError(
             f"{len(errors)} of {scored + len(errors)} {what} failed ({count_causes(errors)}), which is more "
-            f"than env.max_error_share, {max_share:g}. The last error: {errors[-1]}"
+            f"than env.max_error_share, {max_share:g}. The last error: {printable(errors[-1])}"
         )
 
 
 def count_causes(errors: Iterable[str]) -> str:
     """Summarize errors by cause, as in "3 TimeoutError, 1 KeyError"."""
     causes = Counter(error.partition(":")[0] for error in errors)
-    return ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
+    return ", ".join(f"{count} {printable(cause)}" for cause, count in causes.most_common())

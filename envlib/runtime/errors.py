@@ -2,12 +2,17 @@
 
 import errno
 import logging
+import re
 import sys
+import threading
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from envlib.runtime.redaction import redact
+from envlib.runtime.terminal import printable
 
 WARNING = " WARNING "
 """Marks the log lines that `distaff run` repeats for the user."""
@@ -43,9 +48,40 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def _for_stderr(text: str) -> str:
+    """Return a message without secrets or control characters, in which no part passes for a log line.
+
+    Further lines are indented. A quoted time and WARNING get a second space, or `distaff run` would repeat
+    what follows as a warning.
+    """
+    return re.sub(rf"(?<=\d\d:\d\d:\d\d)(?={WARNING})", " ", printable(redact(text), newline="\n  "))
+
+
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
+        return (
+            f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {_for_stderr(super().format(record))}"
+        )
+
+
+class _LibraryFormatter(logging.Formatter):
+    """For the other loggers, such as asyncio's, which reports the error of a task that nobody awaits."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _for_stderr(super().format(record))
+
+
+def _print_traceback(error: BaseException | None) -> None:
+    print(_for_stderr("".join(traceback.format_exception(error)).rstrip()), file=sys.stderr)
+
+
+def _print_thread_traceback(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:  # which is a normal way for a thread to end
+        _print_traceback(failure.exc_value)
+
+
+def _print_warning(message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
+    print(_for_stderr(warnings.formatwarning(message, category, filename, lineno).rstrip()), file=sys.stderr)
 
 
 def explain_os_error(error: OSError) -> str:
@@ -58,17 +94,24 @@ def explain_os_error(error: OSError) -> str:
 def command() -> Iterator[None]:
     """Run a command: log to stderr, and turn an expected failure into one message and an exit code."""
     log, handler = logging.getLogger("distaff"), logging.StreamHandler()
-    handler.setFormatter(_RedactingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_RedactingFormatter())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    sys.excepthook = lambda _, error, __: sys.stderr.write(redact("".join(traceback.format_exception(error))))
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_LibraryFormatter())
+    warnings.showwarning = _print_warning
+    sys.excepthook = lambda _, error, __: _print_traceback(error)
+    threading.excepthook = _print_thread_traceback
     try:
         yield
     except KeyboardInterrupt:
         sys.exit(130)
     except DistaffError as error:
-        sys.exit(redact(f"error: {error}"))
+        sys.exit(_for_stderr(f"error: {error}"))
     except OSError as error:
         if error.errno is None:
             raise
-        sys.exit(f"error: {explain_os_error(error)}")
+        sys.exit(_for_stderr(f"error: {explain_os_error(error)}"))
+    # If `exec` of a model's program raised KeyboardInterrupt, CPython ends with SIGINT, even though the
+    # exception was caught. The next `exec` of a string clears that flag.
+    exec("")

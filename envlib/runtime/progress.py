@@ -11,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from envlib.runtime.terminal import printable
+
 SECONDS_BETWEEN_LINES = 30
 
 
@@ -40,6 +42,7 @@ def progress_bar(
         done: The count to start from, when work is resumed.
         logged: If false, nothing is printed outside a terminal.
     """
+    title, unit = printable(title), printable(unit)
     options: dict[str, Any] = {"desc": title, "unit": f" {unit}", "total": total, "initial": done}
     if sys.stderr.isatty():
         if not all(os.get_terminal_size(sys.stderr.fileno())):  # tqdm draws nothing if the size is zero
