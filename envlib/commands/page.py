@@ -54,4 +54,4 @@ def write_page(path: Path, name: str, groups: list[ScoredDataGroup], total: int,
             sequences[episode].append(spans)
         sections.append((group, zip(rewards.values(), sequences.values(), strict=True)))
     page = jinja2.Template(_PAGE, autoescape=True).render(name=name, groups=sections, total=total)
-    path.write_text(page, encoding="utf-8")
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")

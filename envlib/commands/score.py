@@ -16,9 +16,10 @@ from envlib.env.base import BaseEnv
 from envlib.env.evaluation import scores, task_id
 from envlib.env.health import check_errors, count_causes
 from envlib.env.runner import EnvRunner
+from envlib.env.timeouts import ThreadPerCall
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.progress import progress_bar
-from envlib.types.episode import Episode
+from envlib.types.plain import plain_json
 
 log = logging.getLogger("distaff")
 
@@ -29,6 +30,7 @@ async def score(runner: EnvRunner, predictions: str) -> None:
     if not runner.episodes.overrides("grade"):
         raise DistaffError(f"{type(env).__name__} needs an `async def grade(self, task, output)` to score")
     total = sum(1 for _ in read_rows(predictions, ("id", "output")))  # also rejects a bad file early
+    asyncio.get_running_loop().set_default_executor(ThreadPerCall())
     await env.setup()
     tasks = defaultdict(list)
     for index, task in enumerate(env.all_tasks()):
@@ -45,7 +47,7 @@ async def score(runner: EnvRunner, predictions: str) -> None:
                 line = await jobs.popleft()
                 errors += [line["error"]] if "error" in line else []
                 rewards += [line["reward"]] if "reward" in line else []
-                write(json.dumps(line))
+                write(json.dumps(line, default=plain_json))
                 progress.update()
     mean = f"{len(rewards)} rows have mean reward {fmean(rewards):.4f}" if rewards else "no row was scored"
     log.info("%s%s", mean, f"; {len(errors)} failed ({count_causes(errors)})" if errors else "")
@@ -64,8 +66,7 @@ async def _score_row(env: BaseEnv, tasks: dict[str, list[tuple[Any, Any]]], reco
     row_id = identifier if record.flat else row_id
     if not isinstance(output, str):
         return {"id": row_id, "error": f"BadRow: {record.where}: output must be text, but is {output!r:.40}"}
-    result = await env.episode_runner.attempt(lambda: env.grade(task, output))
-    episode = Episode(error=result) if isinstance(result, str) else result
+    episode = await env.episode_runner.grade(task, output)
     if episode.reward is None:
         return {"id": row_id, "error": episode.error}
     return {"id": row_id} | scores(episode)

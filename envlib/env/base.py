@@ -13,7 +13,7 @@ from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.pretrained import load_tokenizer
 from envlib.types.episode import Episode
-from envlib.types.group import is_number
+from envlib.types.plain import plain_metrics
 from envlib.types.ticket import current_ticket, task_index
 
 
@@ -81,7 +81,7 @@ class BaseEnv:
         trained with the episode's reward. An exception is counted as an error, and never becomes a reward.
 
         Args:
-            task: One of the values from `tasks`.
+            task: This episode's own copy of one of the values from `tasks`.
             policy: The model that is being trained, for this episode alone.
         """
         raise DistaffError(f"{type(self).__name__} needs an `async def rollout(self, task, policy)`")
@@ -147,7 +147,7 @@ class BaseEnv:
     async def get_next_item(self) -> Item:
         """Return the next task to train on. By default, each epoch has every task once, in a seeded order."""
         tasks, ticket = self.cached_tasks("train"), current_ticket.get()
-        return tasks[task_index(ticket.seed, ticket.number, len(tasks))]
+        return self.episode_runner.copy_task(tasks[task_index(ticket.seed, ticket.number, len(tasks))])
 
     async def collect_trajectory(self, item: Item) -> tuple[ScoredDataItem | None, list[Item]]:
         """An alternative to `rollout`, for an environment that builds its own tokens and masks.
@@ -176,6 +176,4 @@ class BaseEnv:
 
         Override it, and pass a dict on to `super().wandb_log`. Its numbers join the run's metrics.
         """
-        for name, value in (wandb_metrics or {}).items():
-            if is_number(value):
-                self.episode_runner.logged_metrics[name] = float(value)
+        self.episode_runner.logged_metrics |= plain_metrics(wandb_metrics or {})

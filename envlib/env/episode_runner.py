@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+from envlib.env.containment import contain, root_causes
 from envlib.env.evaluation import evaluate_tasks
 from envlib.env.scored_items import Item, group_of_items
+from envlib.env.task_copies import TaskCopier
 from envlib.env.timeouts import time_limit
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError, Unreachable
@@ -17,6 +19,7 @@ from envlib.runtime.redaction import redact
 from envlib.storage.journal import Journal
 from envlib.types.episode import Episode, RecordedTrace
 from envlib.types.group import ScoredDataGroup
+from envlib.types.plain import plain_json, plain_reward, plain_text
 from envlib.types.serialization import SerializedGroup
 from envlib.types.ticket import current_ticket
 
@@ -44,6 +47,8 @@ class EpisodeRunner:
         self.journal: Journal | None = None
         """Where the default `evaluate` hook saves its predictions, if anywhere."""
         self.has_tokenizer = True
+        self.copy_task = TaskCopier(env)
+        """Every hook gets its task through this, so that the stored tasks never change."""
         self._logged_errors: set[str] = set()
 
     def overrides(self, hook: str) -> bool:
@@ -62,7 +67,7 @@ class EpisodeRunner:
 
     async def take_metrics(self) -> dict[str, float]:
         """Call the `wandb_log` hook, and return the metrics that have been logged since the last call."""
-        await self._call_log_hook()
+        await contain(self._call_log_hook)
         metrics, self.logged_metrics = self.logged_metrics, {}
         return metrics
 
@@ -71,7 +76,7 @@ class EpisodeRunner:
         limited_per_episode = self.overrides("rollout") or self.overrides("collect_trajectory")
         async with time_limit(0 if limited_per_episode else self.env.config.worker_timeout):
             if self.overrides("collect_trajectories") or self.overrides("collect_trajectory"):
-                return await self.env.collect_trajectories(item)
+                return await contain(lambda: self.env.collect_trajectories(self.copy_task(item)))
             return await self.run_group(item), []  # no hook needs its arrays turned into lists
 
     async def run_group(self, task: Any) -> SerializedGroup:
@@ -82,7 +87,15 @@ class EpisodeRunner:
 
     async def collect_items(self, item: Item) -> tuple[ScoredDataGroup, list[Item]]:
         """A group of sequences from the `collect_trajectory` hook, and their backlogs."""
-        collect = partial(self.env.collect_trajectory, item)
+
+        async def collect() -> tuple[Any, list[Item]]:
+            scored, backlog = await self.env.collect_trajectory(self.copy_task(item))
+            if scored is not None:  # converted here, so that a bad value fails only this sequence
+                scored = {**scored, "scores": plain_reward(scored["scores"])}
+                if "messages" in scored:
+                    scored["messages"] = plain_json(scored["messages"])
+            return scored, list(backlog or [])
+
         results = await asyncio.gather(*(self.attempt(collect) for _ in range(self.env.config.group_size)))
         pairs = [result for result in results if not isinstance(result, str)]
         errors = [result for result in results if isinstance(result, str)]
@@ -94,6 +107,15 @@ class EpisodeRunner:
         """One episode with its traces. `member` is its index in its group, which decides its seed."""
         episode, traces = await self._record(task, member, training)
         return dataclasses.replace(episode, traces=[recorded.trace() for recorded in traces])
+
+    async def grade(self, task: Any, output: str) -> Episode:
+        """The result of the `grade` hook for a saved output. A failure is an episode with an error."""
+
+        async def grade() -> Episode:
+            return _checked("grade", await self.env.grade(self.copy_task(task), output))
+
+        result = await self.attempt(grade)
+        return Episode(error=result) if isinstance(result, str) else result
 
     async def evaluate(self, title: str, tasks: Sequence[Any], journal: Journal | None) -> dict[str, float]:
         """Run each task once, greedily, and return the mean metrics. `title` names the progress bar."""
@@ -107,7 +129,7 @@ class EpisodeRunner:
         async with self.slots:
             try:
                 async with time_limit(self.env.config.worker_timeout):
-                    return await work()
+                    return await contain(work)
             except Unreachable:
                 raise
             except Exception as error:
@@ -115,14 +137,20 @@ class EpisodeRunner:
 
     def describe_error(self, error: Exception) -> str:
         """The text that is stored for an error. The first error from each line of code is also logged."""
-        cause, detail = type(error).__name__, str(error)
-        frames = traceback.walk_tb(error.__traceback__)
+        root = root_causes(error)[0]
+        cause = type(root).__name__
+        try:
+            detail = plain_text(redact(str(root)))
+        except (Exception, SystemExit):
+            detail = "(its __str__ failed)"
+        frames = traceback.walk_tb(root.__traceback__)
         site = f"{cause} {[(frame.f_code.co_filename, line) for frame, line in frames]}"
         if site not in self._logged_errors:
             self._logged_errors.add(site)
-            trace = None if isinstance(error, DistaffError | TimeoutError) else error
+            shown = error if isinstance(error, ExceptionGroup) else root
+            trace = None if isinstance(shown, DistaffError | TimeoutError) else shown
             log.warning("an episode failed (repeats are only counted). %s: %s", cause, detail, exc_info=trace)
-        return f"{cause}: {redact(detail):.500}"
+        return f"{cause}: {detail:.500}"
 
     async def _call_log_hook(self) -> None:
         await self.env.wandb_log({})
@@ -142,17 +170,27 @@ class EpisodeRunner:
         )
 
         async def rollout() -> Episode:
-            episode = await env.rollout(task, policy)
-            if not isinstance(episode, Episode):
-                raise DistaffError(f"rollout must return Episode(reward=...), but returned {episode!r:.60}")
+            episode = _checked("rollout", await env.rollout(self.copy_task(task), policy))
             traces = policy.recorded
             if episode.error is None and not traces:
                 raise DistaffError("rollout gave a reward without calling the policy")
             last = traces[-1].messages[-1]["content"] if traces else None
-            # `replace` validates again, so metrics that the author added later fail only this episode.
-            return dataclasses.replace(episode, output=last if episode.output is None else episode.output)
+            return dataclasses.replace(episode, output=last) if episode.output is None else episode
 
         result = await self.attempt(rollout)
         if isinstance(result, str):
             return Episode(error=result), []
         return result, policy.recorded if training else []
+
+
+def _checked(hook: str, episode: object) -> Episode:
+    """Return a hook's episode with plain values that the author's code cannot change afterwards."""
+    if not isinstance(episode, Episode):
+        raise DistaffError(f"{hook} must return Episode(reward=...), but returned {episode!r:.60}")
+    return dataclasses.replace(
+        episode,
+        error=episode.error and redact(episode.error),
+        metrics=dict(episode.metrics),
+        output=plain_json(episode.output),
+        answer=plain_json(episode.answer),
+    )

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from envlib.env.health import check_errors
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.progress import progress_bar
@@ -16,6 +18,8 @@ from envlib.types.group import mean_metrics
 def task_id(task: Any, index: int) -> Any:
     """Return a task's `id` key or attribute, or `index` if it has none."""
     value = task.get("id") if isinstance(task, Mapping) else getattr(task, "id", None)
+    if isinstance(value, np.generic):
+        value = value.item()
     return value if isinstance(value, str | int) else index
 
 

@@ -157,6 +157,10 @@ class ThreadPerCall(ThreadPoolExecutor):
             if result.set_running_or_notify_cancel():
                 try:
                     result.set_result(fn(*args, **kwargs))
+                except StopIteration as error:  # asyncio cannot pass this on, so the caller would hang
+                    failure = RuntimeError("a function in a thread raised StopIteration")
+                    failure.__cause__ = error
+                    result.set_exception(failure)
                 except BaseException as error:
                     result.set_exception(error)
 

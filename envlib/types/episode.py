@@ -2,7 +2,6 @@
 
 import array
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from envlib.types.plain import plain_json, plain_metrics, plain_reward, plain_text
 from envlib.types.routed_experts import RoutedExperts, join_routed_experts
 
 # The per-token fields have these values where the model did not sample the token. The first two values are
@@ -147,7 +147,7 @@ class RecordedTrace:
         self._sampled_spans.append(slice(len(call.prompt_ids), len(tokens)))
         self._logprobs += logprobs
         self._versions += versions
-        self.tokens, self.messages = tokens, messages
+        self.tokens, self.messages = tokens, plain_json(messages)  # a copy, as the author may edit the chat
         self.routes = join_routed_experts(self.routes, call.routes)
         self.truncated |= call.finish_reason == "length"
         return True
@@ -203,16 +203,18 @@ class Episode:
         Episode(reward=1.0, metrics={"turns": 3}, answer="42")
         Episode(error="JudgeDown: the judge returned status 503")
 
+    A number may be of any real type, including a NumPy array or a torch tensor with one element.
+
     Raises:
-        ValueError: If both or neither of `reward` and `error` are given, or if a number is not finite.
+        ValueError: Unless exactly one of `reward` and `error` is given, or if the reward is no finite number.
     """
 
     reward: float | None = None
     """The reward of the whole episode, which applies to every token that it sampled."""
     error: str | None = None
     """Why the episode failed, as `Cause: detail`. Errors are counted by cause, and are never trained on."""
-    metrics: dict[str, float] = field(default_factory=dict)
-    """Further numbers to log. Each is averaged over the episodes that report it."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Further numbers to log. Each is averaged over the episodes that have a value other than None or NaN."""
     output: str | None = None
     """The text that was graded, for saved predictions. The default is the last completion."""
     answer: str | None = None
@@ -223,6 +225,13 @@ class Episode:
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.error is None):
             raise ValueError("an episode has a reward or an error: give exactly one")
-        for name, value in [("reward", self.reward or 0.0), *self.metrics.items()]:
-            if not math.isfinite(value):
-                raise ValueError(f"an episode's {name} must be a finite number, but is {value}")
+        if self.error is None:
+            object.__setattr__(self, "reward", plain_reward(self.reward))
+        else:
+            object.__setattr__(self, "error", plain_text(self.error))
+        metrics = plain_metrics(self.metrics)
+        # A dict that needs no conversion is kept, because the author may still add to it.
+        if not all(type(value) in (bool, int, float) for value in self.metrics.values()) or (
+            metrics != self.metrics
+        ):
+            object.__setattr__(self, "metrics", metrics)
