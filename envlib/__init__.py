@@ -14,6 +14,7 @@ from envlib.data.spool import Spool, Spooled
 from envlib.env.base import BaseEnv, Split
 from envlib.env.runner import EnvRunner
 from envlib.env.scored_items import Item, ScoredDataItem
+from envlib.env.workers import run_in_process
 from envlib.policy.policy import Policy
 from envlib.policy.retokenize import tokenize_for_trainer
 from envlib.policy.scripted import ScriptedPolicy
@@ -84,6 +85,7 @@ __all__ = [
     "read_yaml",
     "render_chat",
     "run_cli",
+    "run_in_process",
     "split_name",
     "token_starts",
     "tokenize_for_trainer",
