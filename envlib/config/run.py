@@ -8,8 +8,10 @@ from envlib.config.fields import API_PORT, INFERENCE_PORT, Section, url_of
 from envlib.config.servers import ApiConfig, InferenceConfig
 from envlib.config.trainer import TrainerConfig
 from envlib.runtime.errors import DistaffError
+from envlib.types.split_rule import SplitRule
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
+"""Format 2 has the keys of format 1. It differs in how `hold_out` splits the tasks."""
 
 
 class WandbConfig(Section):
@@ -24,7 +26,10 @@ class RunConfig(Section):
     """The config of a whole run. Every process receives all of it and reads the sections that it needs."""
 
     format: int = Field(
-        CONFIG_FORMAT, ge=1, description="The version of the config format. A saved config records it."
+        CONFIG_FORMAT,
+        ge=1,
+        description="The version of the config format. A saved config records it. Format 1 keeps the "
+        "held-out split of the first release.",
     )
     model: str | None = Field(None, description="A Hugging Face model name, or a local model folder.")
     seed: int = Field(
@@ -86,6 +91,13 @@ class RunConfig(Section):
         if not self.model:
             raise DistaffError("the config names no model. Add `model: NAME`, or --set model=NAME")
         return self.model
+
+    @property
+    def split_rule(self) -> SplitRule | None:
+        """The rule of the held-out split, if the config states its format, as a run's saved one does."""
+        if "format" not in self.model_fields_set:
+            return None
+        return "ranked" if self.format == 1 else "threshold"
 
     @property
     def api_url(self) -> str:
