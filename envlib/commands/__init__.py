@@ -23,4 +23,7 @@ class Command:
     summary: str
     """One line for `--help`."""
     options: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """For each flag, its name without the dashes, and the keyword arguments for argparse's `add_argument`."""
+    """For each flag, its name without the leading dashes, and the arguments for argparse's `add_argument`.
+
+    `run` receives the option `max-rows` as `max_rows`.
+    """

@@ -15,6 +15,8 @@ from envlib.commands.score import SCORE
 from envlib.commands.serve import SERVE
 from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
 from envlib.config.loading import load_config, parse_value, unknown_key, validate
+from envlib.config.resume import follow_moves
+from envlib.data.holdout import splitting, take_rule_used
 from envlib.env.base import BaseEnv
 from envlib.env.runner import EnvRunner
 from envlib.runtime.errors import DistaffError, command
@@ -42,13 +44,19 @@ def run_cli(cls: type[BaseEnv], **extra_commands: Command) -> None:
         if rest:
             _reject_unknown(cls, rest[0].partition("=")[0], parser)
         env_flags, openai_flags = _section_flags(args, "env"), _section_flags(args, "openai")
-        run = load_config(args.config, [] if args.seed is None else [f"seed={args.seed}"], cls.adapt_config)
+        seed = [] if args.seed is None else [f"seed={args.seed}"]
+        run = load_config(
+            args.config, seed, lambda values: cls.adapt_config(follow_moves(args.config, values))
+        )
         entry = _config_entry(cls, run, env_flags.get("name"))
-        env = cls(*resolve(cls, run, entry | env_flags, openai_flags))
         timeout = run.wait_timeout if args.command == "serve" else min(run.wait_timeout, OFFLINE_WAIT_SECONDS)
         chosen = commands[args.command]
-        options = {name: getattr(args, name) for name in chosen.options}
-        asyncio.run(chosen.run(EnvRunner(env, run.seed, timeout), **options))
+        keywords = [option.get("dest", name.replace("-", "_")) for name, option in chosen.options.items()]
+        options = {name: value for name, value in vars(args).items() if name in keywords}
+        with splitting(lambda: run.split_rule):
+            runner = EnvRunner(cls(*resolve(cls, run, entry | env_flags, openai_flags)), run.seed, timeout)
+            runner.inputs.split = take_rule_used()  # the tasks may be split on import, or in `__init__`
+            asyncio.run(chosen.run(runner, **options))
 
 
 def resolve(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from envlib.commands import Command
 from envlib.commands.page import MAX_GROUPS, write_page
+from envlib.commands.resume import ALLOW_CHANGES, journal_split
 from envlib.env.health import count_causes
 from envlib.env.runner import EnvRunner
 from envlib.runtime.errors import DistaffError
@@ -37,11 +38,12 @@ class _Dump:
         self.page_groups += [group] if self.written <= MAX_GROUPS else []
 
 
-async def process(runner: EnvRunner) -> None:
+async def process(runner: EnvRunner, allow_changes: bool = False) -> None:
     config = runner.env.config
-    await runner.start()
     path = Path(config.data_path_to_save_groups or f"runs/{runner.name}.jsonl")
-    with open_journal(path, runner.settings("process")) as journal:
+    with journal_split(runner, path, "process", allow_changes):
+        await runner.start()
+    with open_journal(path, runner.settings("process"), allow_changes) as journal:
         dump = _Dump(journal)
         if dump.written:
             log.info("%s has %d groups already", journal.path, dump.written)
@@ -83,4 +85,6 @@ async def _fill(runner: EnvRunner, journal: Journal, dump: _Dump) -> list[str]:
     return errors
 
 
-PROCESS = Command(process, "write scored groups to a JSONL file, without an API or trainer; resumable")
+PROCESS = Command(
+    process, "write scored groups to a JSONL file, without an API or trainer; resumable", ALLOW_CHANGES
+)

@@ -3,12 +3,16 @@
 import asyncio
 import gc
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from envlib.clients.http import HTTPStatusError, Service, rollout_api
 from envlib.commands import Command
+from envlib.commands.resume import ALLOW_CHANGES, ServedRun
+from envlib.data.holdout import splitting
 from envlib.env.runner import EnvRunner
 from envlib.runtime.progress import progress_bar
+from envlib.storage.changes import Inputs
 from envlib.types.group import ScoredDataGroup
 from envlib.types.protocol import EnvInfo, Evaluation, Work, WorkRequest
 
@@ -18,10 +22,20 @@ ALLOCATIONS_PER_COLLECTION = 50_000
 """At Python's default of 700, the garbage collector keeps scanning the token lists of every request."""
 
 
-async def serve(runner: EnvRunner) -> None:
+async def serve(
+    runner: EnvRunner, allow_changes: bool = False, report: Callable[[Inputs], None] | None = None
+) -> None:
+    """Serve a run. `report` gives the environment's inputs to `distaff run`, and waits for its approval."""
     config = runner.env.config
     api = rollout_api(config.rollout_server_url, runner.wait_timeout)
-    await runner.start()
+    run = ServedRun(api)
+    with splitting(run.split, overrides=True):
+        await runner.load()
+    inputs = runner.inputs.of_environment()
+    if report:
+        report(inputs)
+    run.join(runner, inputs, allow_changes)
+    await runner.connect(training=True)
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     info = EnvInfo(
         name=runner.name,
@@ -98,4 +112,4 @@ async def _evaluate(runner: EnvRunner, api: Service, step: int) -> None:
     log.info("evaluation at step %d: %s", step, metrics)
 
 
-SERVE = Command(serve, "sample groups for a trainer, and post them to the rollout API")
+SERVE = Command(serve, "sample groups for a trainer, and post them to the rollout API", ALLOW_CHANGES)

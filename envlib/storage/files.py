@@ -32,6 +32,14 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise DistaffError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
 
 
+def existing_path(value: object) -> Path | None:
+    """Return the resolved path of the file or folder that a value names, or `None` for any other value."""
+    try:
+        return Path(value).expanduser().resolve(strict=True) if isinstance(value, str) and value else None
+    except (OSError, ValueError, RuntimeError):  # a text may be too long for a path, or start with a tilde
+        return None
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[TextIO]:
     """Open a UTF-8 file that replaces `path` only if the block succeeds, and once it is on disk."""

@@ -5,17 +5,24 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from envlib.runtime.errors import DistaffError
+from envlib.storage.changes import ALLOW_FLAG, Change, Inputs, compare
 from envlib.storage.files import write_text
+from envlib.types.split_rule import SplitRule
 
 log = logging.getLogger("distaff")
 
 FORMAT = 1
+SPLIT_FORMAT = 2
+"""The `.settings` file of results whose tasks the first release would split differently."""
+FINGERPRINTS = "distaff_inputs"
+"""The key of a journal's settings that may hold fingerprints, as a dumped `Inputs`."""
 NEWEST_LINE_FORMAT = 2
 """The newest format that a single line may declare. A group with routed experts declares format 2."""
 
@@ -55,11 +62,12 @@ class Journal:
 
 
 @contextmanager
-def open_journal(wanted: Path, settings: dict[str, Any]) -> Iterator[Journal]:
+def open_journal(wanted: Path, settings: dict[str, Any], allow_changes: bool = False) -> Iterator[Journal]:
     """Open a JSONL file of results for appending, so that an interrupted command can resume.
 
-    An existing file is resumed only if it was written with the same settings. Otherwise it is left as it is,
-    and a numbered file beside it, such as `results_1.jsonl`, is used. The file is locked while it is open.
+    An existing file is resumed only if it was written with the same settings, data and model. Otherwise it is
+    left as it is, and a numbered file beside it, such as `results_1.jsonl`, is used. An edit of the
+    environment's code only causes a warning. The file is locked while it is open.
 
         with open_journal(Path("results.jsonl"), runner.settings("sweep")) as journal:
             done = {entry["id"] for entry in journal.entries()}
@@ -68,39 +76,121 @@ def open_journal(wanted: Path, settings: dict[str, Any]) -> Iterator[Journal]:
 
     Args:
         wanted: The preferred path. `journal.path` is the path that is actually used.
-        settings: The JSON values that the results depend on. They are saved in a `.settings` file.
+        settings: The JSON values that the results depend on. They are saved in a `.settings` file, along with
+            each change of them.
+        allow_changes: Whether to resume the file even though the settings have changed.
     """
     wanted = wanted.expanduser()
     if wanted.is_dir():
         raise DistaffError(f"{wanted} is a folder. Name a .jsonl file to write")
     wanted.parent.mkdir(parents=True, exist_ok=True)
-    numbered = (wanted.with_stem(f"{wanted.stem}_{number}") for number in itertools.count(1))
-    path = next(path for path in itertools.chain([wanted], numbered) if not _conflict(path, settings))
+    inputs = _as_inputs(settings)
+    path, saved = _choose(wanted, inputs, allow_changes)
     if path != wanted:
-        log.warning("%s is kept as it is, since %s. Writing to %s", wanted, _conflict(wanted, settings), path)
+        reason = _read_saved(wanted, inputs).conflict(allow_changes)
+        log.warning("%s is kept as it is, since %s. Writing to %s", wanted, reason, path)
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise DistaffError(f"another command is writing {path}. Stop it, or name another file") from None
-        write_text(settings_path(path), json.dumps({"format": FORMAT, "settings": settings}, indent=1))
+        _save_settings(path, saved, inputs)
         yield Journal(path, file)
+
+
+def saved_split(
+    wanted: Path, settings: Callable[[], dict[str, Any]], allow_changes: bool
+) -> SplitRule | None:
+    """Return the rule of the held-out split of the file that `open_journal` would resume, if there is one.
+
+    This is asked before the data has been loaded, so a setting that names other files is not held against
+    a file that knows their fingerprint.
+    """
+    if not (wanted := wanted.expanduser()).is_file():
+        return None
+    inputs = _as_inputs(settings())
+    for path in itertools.takewhile(Path.exists, _candidates(wanted)):
+        saved = _read_saved(path, inputs)
+        undecided = saved.inputs.contents.keys() - inputs.contents.keys()
+        saved.changes = [change for change in saved.changes if change.what not in undecided]
+        if not saved.conflict(allow_changes):
+            return saved.inputs.split
+    return None
 
 
 def settings_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.settings")
 
 
-def _conflict(path: Path, settings: dict[str, Any]) -> str | None:
-    """Return the reason why a file cannot be resumed with these settings, or `None` if it can."""
+@dataclass
+class _Saved:
+    """What a journal's `.settings` file says, and how the current inputs differ from that."""
+
+    inputs: Inputs = field(default_factory=Inputs)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    problem: str | None = None
+
+    def conflict(self, allow_changes: bool) -> str | None:
+        """Return the reason why the file cannot be resumed, or `None` if it can."""
+        spoiling = [change for change in self.changes if change.spoils]
+        possible = all(change.severity != "impossible" for change in spoiling)
+        if not spoiling or (allow_changes and possible):
+            return self.problem
+        keys = [change.what for change in spoiling if change.what in self.inputs.settings]
+        reasons = [f"it was made with another {', '.join(keys)}"] if keys else []
+        reasons += [change.text for change in spoiling if change.what not in keys]
+        return "; ".join(reasons[:10]) + f" ({ALLOW_FLAG} would resume it)" * possible
+
+
+def _as_inputs(settings: dict[str, Any]) -> Inputs:
+    plain = {key: value for key, value in settings.items() if key != FINGERPRINTS}
+    return Inputs.model_validate(settings.get(FINGERPRINTS, {}) | {"settings": plain})
+
+
+def _candidates(wanted: Path) -> Iterator[Path]:
+    yield wanted
+    yield from (wanted.with_stem(f"{wanted.stem}_{number}") for number in itertools.count(1))
+
+
+def _choose(wanted: Path, inputs: Inputs, allow_changes: bool) -> tuple[Path, _Saved]:
+    files = ((path, _read_saved(path, inputs)) for path in _candidates(wanted))
+    return next((path, saved) for path, saved in files if not saved.conflict(allow_changes))
+
+
+def _read_saved(path: Path, inputs: Inputs) -> _Saved:
     if not path.exists() or not path.stat().st_size:
-        return None
+        return _Saved()
     try:
-        saved = json.loads(settings_path(path).read_bytes())
-        if saved["format"] > FORMAT:
-            return "a newer Distaff wrote it"
-        # A key that only one side has comes from another release, and its default changes nothing.
-        changed = [key for key, value in saved["settings"].items() if settings.get(key, value) != value]
+        values = json.loads(settings_path(path).read_bytes())
+        if values["format"] > SPLIT_FORMAT:
+            return _Saved(problem="a newer Distaff wrote it")
+        fingerprints = values.get("inputs", {"split": "ranked"})  # the first release saved none
+        saved = Inputs.model_validate(fingerprints | {"settings": values["settings"]})
+        history = [change for change in values.get("changes", []) if change["text"]]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"no {settings_path(path).name} says how it was made"
-    return f"it was made with another {', '.join(changed)}" if changed else None
+        return _Saved(problem=f"no {settings_path(path).name} says how it was made")
+    changes = compare(saved, inputs, lambda key, *_: "impossible" if key == "command" else "refused")
+    return _Saved(saved, history, changes)
+
+
+def _save_settings(path: Path, saved: _Saved, inputs: Inputs) -> None:
+    """Write the `.settings` file, and warn of each change that some of the saved results predate."""
+    history = list(saved.history)
+    if saved.changes:
+        with path.open("rb") as file:
+            lines = sum(1 for _ in file)
+        history += [{"after_line": lines, "text": change.text} | change.entry() for change in saved.changes]
+    for change in history:
+        if change.get("severity") != "free":
+            log.warning(
+                "%s is resumed, although after its line %s %s", path, change.get("after_line"), change["text"]
+            )
+    inputs = saved.inputs.updated(inputs)
+    values = {
+        "format": SPLIT_FORMAT if inputs.split == "threshold" else FORMAT,
+        "settings": inputs.settings,
+        "inputs": inputs.model_dump(exclude={"settings"}, exclude_defaults=True),
+        "changes": history,
+    }
+    write_text(settings_path(path), json.dumps(values, indent=1))
