@@ -9,12 +9,15 @@ import os
 import sys
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
 from envlib.config.loading import Model, load_config, validate
+from envlib.config.resume import follow_moves
 from envlib.runtime.errors import DistaffError, command
 from envlib.runtime.imports import heavy_imports
+from envlib.storage.changes import ALLOW_FLAG
 from trainer.distributed.rank_info import RankInfo
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,7 +47,7 @@ def _version() -> str:
 def _run(args: argparse.Namespace) -> None:
     from distaff.launcher.run import run
 
-    run(args.config, args.set, args.run_dir)
+    run(args.config, args.set, args.run_dir, args.allow_changes)
 
 
 def _api(args: argparse.Namespace) -> None:
@@ -70,13 +73,16 @@ def _train(args: argparse.Namespace) -> None:
 
     rank_info = RankInfo.from_torchrun()
     overrides = [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if rank_info else args.set
-    config = load_config(args.config, overrides)
+    config = load_config(args.config, overrides, partial(follow_moves, args.config))
     if args.replay:
         from trainer.offline import replay
 
-        replay(config, args.replay, args.run_dir or Path("runs", f"{args.replay.stem}-replay"), rank_info)
+        run_dir = args.run_dir or Path("runs", f"{args.replay.stem}-replay")
+        replay(config, args.replay, run_dir, rank_info, args.allow_changes)
     else:
-        run_trainer(config, args.run_dir, supervised=False, rank_info=rank_info)
+        run_trainer(
+            config, args.run_dir, supervised=False, rank_info=rank_info, allow_changes=args.allow_changes
+        )
 
 
 def _new(args: argparse.Namespace) -> None:
@@ -96,7 +102,7 @@ def _export(args: argparse.Namespace) -> None:
     with heavy_imports():
         from distaff.export import export
 
-    export(args.run_dir, args.out, args.step, args.merge, args.dtype)
+    export(args.run_dir, args.out, args.step, args.merge, args.dtype, args.base)
 
 
 def _convert(args: argparse.Namespace) -> None:
@@ -134,6 +140,7 @@ def _add_file_commands(add: Callable[[str, object, str], argparse.ArgumentParser
     export.add_argument("out", type=Path, metavar="OUT")
     export.add_argument("--step", type=int, metavar="N", help="default: the latest checkpoint")
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
+    export.add_argument("--base", metavar="M", help="the adapter's base model; default: the run's model")
     export.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="float32", help="the dtype of a full model"
     )
@@ -168,6 +175,9 @@ def _parser() -> argparse.ArgumentParser:
         )
     for subparser, default in [(run, "runs/<config's name>"), (train, "the rollout API's directory")]:
         subparser.add_argument("--run-dir", type=Path, metavar="DIR", help=f"default: {default}")
+        subparser.add_argument(
+            ALLOW_FLAG, action="store_true", help="resume even if the data, model or algorithm has changed"
+        )
     doctor.add_argument(
         "--gpu-gib", type=_positive_number, metavar="N", help="only estimate memory, for GPUs of N GiB"
     )

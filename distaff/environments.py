@@ -6,6 +6,7 @@ import pkgutil
 import sys
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -13,6 +14,7 @@ import environments
 from envlib.commands.cli import resolve
 from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
 from envlib.config.loading import find_config, load_config
+from envlib.config.resume import follow_moves
 from envlib.env.base import BaseEnv
 from envlib.env.runner import env_name
 from envlib.runtime.errors import DistaffError, first_line
@@ -33,7 +35,7 @@ def load_with_env_files(name: str, overrides: list[str]) -> RunConfig:
 
     The file is looked for next to the config first, and then in the working directory.
     """
-    config = load_config(name, overrides)
+    config = load_config(name, overrides, partial(follow_moves, name))
     for entry in config.env:
         source, colon, class_name = str(entry.get("type")).partition(":")
         if source.endswith(".py"):

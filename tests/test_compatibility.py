@@ -12,8 +12,11 @@ import torch
 import yaml
 
 from distaff.environments import resolve_environments
+from envlib import hold_out
 from envlib.compat.importer import TABLE
 from envlib.config import RunConfig
+from envlib.config.loading import load_config
+from envlib.storage.history import History
 from envlib.storage.run_dir import read_metrics
 from tests import released
 from tests.support import DISTAFF, TOY, finished, group_from, runner_for
@@ -174,23 +177,47 @@ def test_a_copy_of_a_released_benchmark_runs(copies, command, expected):
     assert (status, expected in output) == (0, True), output
 
 
+SPLITTING = """
+from envlib.data.holdout import hold_out
+
+class Splitting(Toy):
+    name = "toy"
+
+    def tasks(self, split):
+        return hold_out(range(30), 0.2, str)[split == "eval"]
+
+    async def rollout(self, task, policy):
+        episode = await super().rollout(task, policy)
+        return Episode(reward=episode.reward, metrics={"task": task})
+"""
+
+
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_a_run_that_the_release_wrote_resumes(release, tiny_folder, tmp_path, monkeypatch, lora_rank):
+    """It keeps its held-out tasks, also after the project's folder is renamed."""
+    draft, final = tmp_path / "draft", tmp_path / "final"
+    shutil.copytree(tiny_folder, draft / "model")
+    (draft / "toy.py").write_text(TOY.read_text() + SPLITTING)
     trainer = {"groups_per_step": 2, "learning_rate": 0.01, "device": "cpu", "lora_rank": lora_rank}
-    values = {"model": tiny_folder, "env": {"type": str(TOY)}, "inference": {"device": "cpu"}}
-    (tmp_path / "toy.yaml").write_text(yaml.safe_dump(values | {"trainer": trainer}))
-    arguments = ["run", "toy.yaml", "--run-dir", "run"]
+    env = {"type": "toy.py:Splitting", "eval_tasks": 30}
+    values = {"model": str(draft / "model"), "env": env, "inference": {"device": "cpu"}}
+    (draft / "toy.yaml").write_text(yaml.safe_dump(values | {"trainer": trainer}))
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(release))
         code = "import launcher.cli as cli; print(cli.__file__); cli.main()"
-        status, output = finished(
-            sys.executable, "-c", code, *arguments, "--set=trainer.steps=1", cwd=tmp_path
-        )
+        arguments = ["run", "toy.yaml", "--run-dir", "run", "--set=trainer.steps=1"]
+        status, output = finished(sys.executable, "-c", code, *arguments, cwd=draft)
     assert (status, str(release) in output) == (0, True), output
-    before = read_metrics(tmp_path / "run")
-    status, output = finished(DISTAFF, *arguments, "--set=trainer.steps=2", cwd=tmp_path)
+    before = read_metrics(draft.rename(final) / "run")
+    config = ["run/config.yaml"] if lora_rank else ["toy.yaml", f"--set=model={final / 'model'}"]
+    status, output = finished(DISTAFF, "run", *config, "--run-dir=run", "--set=trainer.steps=2", cwd=final)
     assert status == 0, output
-    *earlier, last = read_metrics(tmp_path / "run")
+    *earlier, last = read_metrics(final / "run")
     assert (earlier, last["step"]) == (before, 2)
-    assert "from step 1" in (tmp_path / "run/logs/train.log").read_text()
+    assert "from step 1" in (final / "run/logs/train.log").read_text()
     assert last["train/logprob_gap"] < 1e-3
+    assert (last["eval/toy/tasks"], last["eval/toy/task"]) == (6, pytest.approx(before[0]["eval/toy/task"]))
+    assert len(hold_out(range(30), 0.2, str)[1]) != 6
+    # Every later resume, and `evaluate --config`, read these two.
+    saved = load_config(str(final / "run/config.yaml"))
+    assert (History.read(final / "run").split, saved.split_rule) == ("ranked", "ranked")

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -9,21 +10,25 @@ from pathlib import Path
 from envlib.config import RunConfig
 from envlib.runtime.errors import DistaffError
 from envlib.storage.dumps import read_dump
+from envlib.storage.history import refuse_changes, warnings_of
 from envlib.storage.run_dir import STORE, lock_run_dir
 from envlib.types.batch_stream import SerializedBatch
 from envlib.types.serialization import SerializedGroup
 from modellib.loading import vocab_size
+from trainer.checkpoint.dump_position import DumpReader
 from trainer.distributed.rank_info import RankInfo
-from trainer.distributed.world import init_distributed
-from trainer.learner import Learner
+from trainer.distributed.world import World, init_distributed
 from trainer.loop import TrainingLoop
 from trainer.oom import explaining_out_of_memory
+from trainer.signals import Stopped, deferring_signals, waiting
 from trainer.workers import stop_workers, worker_loop
 
 log = logging.getLogger("distaff")
 
 
-def replay(config: RunConfig, dump: Path, run_dir: Path, rank_info: RankInfo | None) -> None:
+def replay(
+    config: RunConfig, dump: Path, run_dir: Path, rank_info: RankInfo | None, allow_changes: bool = False
+) -> None:
     """Train on the dump until it ends or `trainer.steps` are done. The same command resumes the run."""
     # Report a missing model name or an unreadable dump before anything is loaded.
     config.required_model()
@@ -32,37 +37,76 @@ def replay(config: RunConfig, dump: Path, run_dir: Path, rank_info: RankInfo | N
         raise DistaffError(f"{run_dir} holds a run that samples its own rollouts. Give another --run-dir")
     with init_distributed(config.trainer, rank_info) as world, explaining_out_of_memory(config):
         if world.rank:
-            return worker_loop(config, world)
-        with lock_run_dir(run_dir, "trainer"), closing(TrainingLoop(config, run_dir, world)) as loop:
-            loop.run_steps(itertools.islice(_batches(dump, loop.learner), loop.step, config.trainer.steps))
+            with deferring_signals():  # rank 0 needs the other ranks to write its last checkpoint
+                return worker_loop(config, world)
+        with (
+            lock_run_dir(run_dir, "trainer"),
+            closing(_ReplayLoop(config, dump, run_dir, world, allow_changes)) as loop,
+            deferring_signals(),
+        ):
+            try:
+                loop.run_steps(itertools.islice(loop.batches(), max(0, config.trainer.steps - loop.step)))
+            except Stopped as stop:
+                loop.save()
+                stop_workers(world)
+                log.info("stopped, and saved at step %d. The same command resumes the run", loop.step)
+                sys.exit(stop.exit_status)
         stop_workers(world)
     if not loop.step:
         raise DistaffError(f"{dump} has no group whose rewards differ, so there is nothing to learn from")
     log.info("%d steps are done. The run is in %s", loop.step, run_dir)
 
 
-def _batches(dump: Path, learner: Learner) -> Iterator[SerializedBatch]:
-    """Yield the dump's groups in batches, of which the last may be short.
+class _ReplayLoop(TrainingLoop):
+    """Trains on a dump, and records with each checkpoint how much of the dump it covers."""
 
-    A group whose rewards are all equal is counted in its step's metrics, but is not trained on.
-    """
-    batch, routers = SerializedBatch(1, [], [], {}), learner.routers
-    for line, _, group in read_dump(dump):
-        try:
-            group.check(vocab_size(learner.model), routers.shape if routers else None)
-        except ValueError as error:
-            raise DistaffError(f"{dump}, line {line}: {error}. Is the dump from another model?") from None
-        serialized = SerializedGroup.of(group)
-        outcome = serialized.outcome(group.env or "dump", 0)
-        if group.has_signal():
-            batch.groups.append(serialized)
-        else:
-            outcome.dropped = "no_signal"
-        batch.outcomes.append(outcome)
-        if len(batch.groups) == learner.config.groups_per_step:
+    def __init__(
+        self, config: RunConfig, dump: Path, run_dir: Path, world: World, allow_changes: bool
+    ) -> None:
+        self._dump, self._allow_changes = dump, allow_changes
+        super().__init__(config, run_dir, world, allow_changes)
+        for text in warnings_of(self._reader.changes, run_dir):
+            log.warning("%s", text)
+        if self.step:
+            self._reader.save(self.step)
+
+    def batches(self) -> Iterator[SerializedBatch]:
+        """Yield the dump's remaining groups in batches, of which the last may be short."""
+        while True:
+            with waiting():
+                batch = self._read_batch()
+            if not batch.groups:
+                break
+            self._reader.mark()
             yield batch
-            batch = SerializedBatch(batch.step + 1, [], [], {})
-    if batch.groups:
-        yield batch
-    elif batch.outcomes:
-        log.info("the last %d groups have equal rewards, so they are not trained on", len(batch.outcomes))
+        if batch.outcomes:
+            log.info("the last %d groups have equal rewards, so they are not trained on", len(batch.outcomes))
+
+    def _read_batch(self) -> SerializedBatch:
+        """A group whose rewards are all equal is counted in its step's metrics, but is not trained on."""
+        batch, routers = SerializedBatch(self.step + 1, [], [], {}), self.learner.routers
+        for line, group in self._reader:
+            try:
+                group.check(vocab_size(self.learner.model), routers.shape if routers else None)
+            except ValueError as error:
+                problem = f"{self._dump}, line {line}: {error}"
+                raise DistaffError(f"{problem}. Is the dump from another model?") from None
+            serialized = SerializedGroup.of(group)
+            outcome = serialized.outcome(group.env or "dump", 0)
+            if group.has_signal():
+                batch.groups.append(serialized)
+            else:
+                outcome.dropped = "no_signal"
+            batch.outcomes.append(outcome)
+            if len(batch.groups) == self._config.groups_per_step:
+                break
+        return batch
+
+    def _set_up(self, config: RunConfig, world: World, checkpoint: Path | None) -> None:
+        self._reader = DumpReader(self._dump, self._run_dir, self.step, config.trainer.groups_per_step)
+        refuse_changes(self._run_dir, self._reader.changes, self._allow_changes)
+        super()._set_up(config, world, checkpoint)
+
+    def _write_checkpoint(self) -> None:
+        self._reader.save(self.step)
+        super()._write_checkpoint()

@@ -11,14 +11,17 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
+from distaff.launcher.approval import Approval
 from distaff.launcher.startup import reserve_for_embedded
 from distaff.launcher.supervisor import CRASHED
 from envlib.config import INFERENCE_PORT, RunConfig, ServerConfig
 from envlib.runtime.errors import command
 from envlib.runtime.imports import heavy_imports
 from envlib.runtime.pretrained import model_folder
+from envlib.types.split_rule import RULE_VARIABLE
 from trainer.distributed.rank_info import RankInfo
 from trainer.weight_sync import shared_memory
 
@@ -39,14 +42,18 @@ def run_inference(model: str, config: ServerConfig, return_routed_experts: bool)
 
 
 def run_trainer(
-    config: RunConfig, run_dir: Path | None, supervised: bool, rank_info: RankInfo | None
+    config: RunConfig,
+    run_dir: Path | None,
+    supervised: bool,
+    rank_info: RankInfo | None,
+    allow_changes: bool = False,
 ) -> None:
     """Run one trainer rank. `supervised` says whether the launcher restarts failed inference servers."""
     _enable_huge_pages()
     with heavy_imports():
         from trainer.loop import train
 
-    train(config, run_dir, supervised, rank_info)
+    train(config, run_dir, supervised, rank_info, allow_changes)
 
 
 def _enable_huge_pages() -> None:
@@ -70,13 +77,14 @@ def _run_server(config: RunConfig, index: int) -> None:
         run_inference(config.required_model(), settings, config.trainer.routing_replay)
 
 
-def _run_env(config: RunConfig, name: str) -> None:
+def _run_env(config: RunConfig, name: str, approval: Approval | None) -> None:
     from distaff.environments import resolve_environments
     from envlib.commands.serve import serve
     from envlib.env.runner import EnvRunner
 
     env = resolve_environments(config)[name]
-    asyncio.run(serve(EnvRunner(env.cls(env.config, env.servers), config.seed, config.wait_timeout)))
+    runner = EnvRunner(env.cls(env.config, env.servers), config.seed, config.wait_timeout)
+    asyncio.run(serve(runner, report=partial(approval.report, name) if approval else None))
 
 
 def _exit_with_launcher() -> None:
@@ -92,6 +100,9 @@ def _run_role(role: str, argument: str = "0") -> None:
     config, run_dir = RunConfig.model_validate(payload["config"]), Path(payload["run_dir"])
     if os.getpgrp() == os.getpid():
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    approval = Approval(Path(payload["approval"])) if "approval" in payload else None
+    if approval and role in ("api", "train"):
+        approval.wait()
     if role == "api":
         from server.rollouts.api import serve_api
 
@@ -105,7 +116,8 @@ def _run_role(role: str, argument: str = "0") -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         run_trainer(config, run_dir, payload["owns_servers"], RankInfo(rank, rank, payload["init_method"]))
     else:
-        _run_env(config, argument)
+        os.environ[RULE_VARIABLE] = payload.get("split", "")
+        _run_env(config, argument, approval)
 
 
 if __name__ == "__main__":

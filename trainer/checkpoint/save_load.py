@@ -32,11 +32,14 @@ FILE_BYTES = 50 * 10**9
 SCHEDULE = {"learning_rate", "warmup_steps", "lr_decay", "lr_floor", "steps"}
 
 
-def read_step(checkpoint: Path, model_name: str, lora: dict[str, Any] | None = None) -> int:
-    """Return a checkpoint's step, after checking that it has this model and these LoRA settings."""
+def read_step(checkpoint: Path, model_name: str | None, lora: dict[str, Any] | None = None) -> int:
+    """Return a checkpoint's step, after checking that it has this model and these LoRA settings.
+
+    `model_name` is `None` if the model has been identified by its contents.
+    """
     try:
         state = read_state(checkpoint)
-        if state["model"] != model_name:
+        if model_name not in (None, state["model"]):
             raise DistaffError(
                 f"{checkpoint} was trained from '{state['model']}', but model is now '{model_name}'. "
                 "Give another --run-dir"
