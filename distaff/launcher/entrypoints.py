@@ -11,8 +11,10 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
+from distaff.launcher.approval import Approval
 from distaff.launcher.startup import reserve_for_embedded
 from distaff.launcher.supervisor import CRASHED
 from envlib.config import INFERENCE_PORT, RunConfig, ServerConfig
@@ -20,6 +22,7 @@ from envlib.runtime import heartbeat
 from envlib.runtime.errors import Unreachable, command
 from envlib.runtime.imports import heavy_imports
 from envlib.runtime.pretrained import model_folder
+from envlib.types.split_rule import RULE_VARIABLE
 from trainer.distributed.rank_info import RankInfo
 from trainer.weight_sync import shared_memory
 
@@ -40,14 +43,18 @@ def run_inference(model: str, config: ServerConfig, return_routed_experts: bool)
 
 
 def run_trainer(
-    config: RunConfig, run_dir: Path | None, supervised: bool, rank_info: RankInfo | None
+    config: RunConfig,
+    run_dir: Path | None,
+    supervised: bool,
+    rank_info: RankInfo | None,
+    allow_changes: bool = False,
 ) -> None:
     """Run one trainer rank. `supervised` says whether the launcher restarts failed inference servers."""
     _enable_huge_pages()
     with heavy_imports():
         from trainer.loop import train
 
-    train(config, run_dir, supervised, rank_info)
+    train(config, run_dir, supervised, rank_info, allow_changes)
 
 
 def _enable_huge_pages() -> None:
@@ -71,7 +78,7 @@ def _run_server(config: RunConfig, index: int) -> None:
         run_inference(config.required_model(), settings, config.trainer.routing_replay)
 
 
-def _run_env(config: RunConfig, name: str, status: heartbeat.StatusFile | None) -> None:
+def _run_env(config: RunConfig, name: str, approval: Approval | None, status: heartbeat.StatusFile | None) -> None:
     from distaff.environments import resolve_environments
     from envlib.commands.serve import serve
     from envlib.env.crashes import CrashGuard
@@ -81,7 +88,7 @@ def _run_env(config: RunConfig, name: str, status: heartbeat.StatusFile | None) 
     with heartbeat.idle():  # the trainer's `wait_timeout` limits the time that an environment takes to start
         runner = EnvRunner(env.cls(env.config, env.servers), config.seed, config.wait_timeout)
     runner.episodes.crash_guard = status and CrashGuard(status, env.config.max_episodes)
-    asyncio.run(serve(runner))
+    asyncio.run(serve(runner, report=partial(approval.report, name) if approval else None))
 
 
 def _exit_with_launcher() -> None:
@@ -97,6 +104,9 @@ def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | 
     config, run_dir = RunConfig.model_validate(payload["config"]), Path(payload["run_dir"])
     if os.getpgrp() == os.getpid():
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    approval = Approval(Path(payload["approval"])) if "approval" in payload else None
+    if approval and role in ("api", "train"):
+        approval.wait()
     if role == "api":
         from server.rollouts.api import serve_api
 
@@ -110,7 +120,8 @@ def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | 
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         run_trainer(config, run_dir, payload["owns_servers"], RankInfo(rank, rank, payload["init_method"]))
     else:
-        _run_env(config, argument, status)
+        os.environ[RULE_VARIABLE] = payload.get("split", "")
+        _run_env(config, argument, approval, status)
 
 
 def _run_with_heartbeat(arguments: list[str]) -> None:
