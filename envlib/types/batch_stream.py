@@ -38,9 +38,12 @@ def write_stream(metadata: Batch, bodies: Iterable[bytes | str]) -> Iterator[byt
 
 
 def read_stream(chunks: Iterable[bytes]) -> SerializedBatch:
-    """Decode each group as it arrives. Raises `EOFError` if the stream ends early."""
+    """Decode each group as it arrives.
+
+    Raises `EOFError` if the stream ends early, and `ValueError` if a frame is invalid.
+    """
     frames = _frames(chunks)
-    metadata = Batch.model_validate_json(next(frames))
+    metadata = Batch.model_validate_json(next(frames, b""))
     groups = [SerializedGroup.read(frame) for frame in frames]
     return SerializedBatch(metadata.step, metadata.outcomes, groups, metadata.places)
 

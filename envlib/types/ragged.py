@@ -19,6 +19,8 @@ Prefix = tuple[int, int]
 """A row's `shared` and `like`."""
 
 FILLER = -1
+ROW_BYTES = 256
+"""Roughly what a row costs apart from its entries, so that a great many empty rows count as large."""
 
 
 def shared_prefixes(rows: Sequence[NDArray[Any]]) -> list[Prefix]:
@@ -46,17 +48,20 @@ def flatten(name: str, rows: Sequence[NDArray[Any]], dtype: Any, prefixes: list[
 
 def full_size(name: str, tensors: Tensors) -> int:
     """Return the number of bytes that `unflatten` would allocate."""
-    return sum(_integers(tensors, f"{name}.lengths")) * tensors[name].itemsize
+    lengths = _integers(tensors, f"{name}.lengths")
+    entries = int(lengths.sum(dtype=np.float64))  # a sum of integers could overflow
+    return entries * tensors[name].itemsize + len(lengths) * ROW_BYTES
 
 
 def unflatten(name: str, tensors: Tensors, dtype: Any, filler: float | None) -> list[NDArray[Any]]:
     """Rebuild the rows of a field. Raises a `ValueError` that names the tensor if they are inconsistent."""
-    values, lengths = tensors[name], _integers(tensors, f"{name}.lengths")
+    values, lengths = tensors[name], _integers(tensors, f"{name}.lengths").tolist()
     if values.ndim != 1 or values.dtype.kind != np.dtype(dtype).kind:
         raise ValueError(f"{name} must be a 1-D tensor of {np.dtype(dtype)}, or of a narrower dtype")
     shares, likes = [0] * len(lengths), [FILLER] * len(lengths)
     if f"{name}.shared" in tensors:
-        shares, likes = _integers(tensors, f"{name}.shared"), _integers(tensors, f"{name}.like", FILLER)
+        shares = _integers(tensors, f"{name}.shared").tolist()
+        likes = _integers(tensors, f"{name}.like", FILLER).tolist()
     if not len(lengths) == len(shares) == len(likes) or sum(lengths) - sum(shares) != len(values):
         raise ValueError(f"{name}.lengths must add up to the {len(values)} stored entries plus {name}.shared")
     buffer = np.empty(sum(lengths), values.dtype)
@@ -76,11 +81,11 @@ def unflatten(name: str, tensors: Tensors, dtype: Any, filler: float | None) -> 
     return rows
 
 
-def _integers(tensors: Tensors, name: str, minimum: int = 0) -> list[int]:
+def _integers(tensors: Tensors, name: str, minimum: int = 0) -> NDArray[Any]:
     array = tensors.get(name)
     if array is None or array.ndim != 1 or array.dtype.kind != "i" or array.min(initial=minimum) < minimum:
         raise ValueError(f"{name} must be a 1-D tensor of integers that are at least {minimum}")
-    return array.tolist()
+    return array
 
 
 def _narrowed(values: NDArray[Any]) -> NDArray[Any]:

@@ -15,9 +15,17 @@ from envlib.types.episode import NO_LOGPROB, NO_LOSS, NO_VERSION, Episode, Recor
 from envlib.types.group import ScoredDataGroup
 from envlib.types.group_checks import PER_TOKEN, Arrays, arrays_of, check_shape, check_supported
 from envlib.types.protocol import Batch, Outcome
+from envlib.types.surrogates import replace_surrogates
 
 MEDIA_TYPE = "application/x-safetensors"
 _FILLERS = {"masks": NO_LOSS, "versions": NO_VERSION, "inference_logprobs": NO_LOGPROB}
+_RAGGED = (*PER_TOKEN, "messages")
+_TEXT_FIELDS = (
+    *("messages", "errors", "metrics", "env", "key"),
+    *("overrides", "group_overrides", "generation_params", "images"),
+)
+MAX_MIB = 4096
+"""The default limit on a group's expanded size. No request or line of a dump can hold such a group."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class SerializedGroup:
     @classmethod
     def of(cls, group: ScoredDataGroup) -> Self:
         emptied = {name: ScoredDataGroup.model_fields[name].default for name in PER_TOKEN}
-        return cls(group.model_copy(update=emptied), arrays_of(group))
+        return cls(_encodable(group).model_copy(update=emptied), arrays_of(group))
 
     @classmethod
     def from_recorded(cls, pairs: Sequence[tuple[Episode, list[RecordedTrace]]], temperature: float) -> Self:
@@ -43,23 +51,30 @@ class SerializedGroup:
             arrays[name] = [fields[index] for fields in per_token]
         if any(trace.lacks_logprobs() for trace in traces):
             del arrays["inference_logprobs"]
-        return cls(ScoredDataGroup.without_tokens(pairs, temperature), arrays)
+        return cls(_encodable(ScoredDataGroup.without_tokens(pairs, temperature)), arrays)
 
     @classmethod
     def read(cls, body: bytes | str, max_mib: int | None = None) -> Self:
         """Parse the output of `to_bytes`, or the JSON text that a store of format 1 holds.
 
-        `max_mib` limits the size that the group has once its shared prefixes are expanded.
+        `max_mib` limits the size that the group has once its shared prefixes are expanded. Raises
+        `ValueError` if the body is not a group, or is over the limit.
         """
         if isinstance(body, str):
             return cls.of(ScoredDataGroup.model_validate_json(body))
         tensors = _load(body)
         if not {"tokens", "masks"} <= tensors.keys():
             raise ValueError("a group needs tokens and masks")
-        size = sum(ragged.full_size(name, tensors) for name in [*PER_TOKEN, "messages"] if name in tensors)
-        if max_mib is not None and size > max_mib << 20:
+        present = [name for name in _RAGGED if name in tensors]
+        known = {"head", *(name + part for name in present for part in ("", ".lengths", ".shared", ".like"))}
+        if unknown := tensors.keys() - known:
+            raise ValueError(f"the tensor {min(unknown)!r:.60} belongs to no per-token field of the group")
+        max_mib = MAX_MIB if max_mib is None else max_mib
+        if sum(ragged.full_size(name, tensors) for name in present) > max_mib << 20:
             raise ValueError(f"the group expands to over {max_mib} MiB. Send less, or raise api.max_body_mib")
         metadata = ScoredDataGroup.model_validate_json(tensors["head"].tobytes())
+        if misplaced := [name for name in PER_TOKEN if getattr(metadata, name)]:
+            raise ValueError(f"{misplaced[0]} must be a tensor, and not a part of head")
         if "messages" in tensors:
             chats = (row.tobytes() for row in ragged.unflatten("messages", tensors, np.uint8, None))
             try:
@@ -81,7 +96,8 @@ class SerializedGroup:
             chats = [_blob(pydantic_core.to_json(chat, inf_nan_mode="null")) for chat in messages]
             tensors |= ragged.flatten("messages", chats, np.uint8, ragged.shared_prefixes(chats))
             excluded.add("messages")
-        tensors["head"] = _blob(self.metadata.model_dump_json(exclude=excluded).encode())
+        # `model_dump_json` would write NaN and infinity as null, which `read` refuses in place of a number.
+        tensors["head"] = _blob(pydantic_core.to_json(self.metadata.model_dump(exclude=excluded)))
         return safetensors.save(tensors)
 
     def check(self) -> None:
@@ -141,10 +157,22 @@ def serialize_batch(metadata: Batch, bodies: Iterable[bytes | str]) -> bytes:
 
 
 def deserialize_batch(body: bytes) -> Batch:
+    """Parse the output of `serialize_batch`. Raises `ValueError` if the body is not a batch."""
     tensors = _load(body)
     batch = Batch.model_validate_json(tensors.pop("head").tobytes())
+    if tensors.keys() != {str(index) for index in range(len(tensors))}:
+        raise ValueError("the groups of a batch must be tensors that are numbered from 0")
     batch.groups = [SerializedGroup.read(tensors[str(n)].tobytes()).group() for n in range(len(tensors))]
     return batch
+
+
+def _encodable(group: ScoredDataGroup) -> ScoredDataGroup:
+    """Return a copy of the group whose texts can be written as UTF-8."""
+    try:
+        texts = {name: replace_surrogates(group[name]) for name in _TEXT_FIELDS if name in group}
+    except RecursionError:
+        raise ValueError("a message or an override is nested too deeply, or contains itself") from None
+    return group.model_copy(update=texts)
 
 
 def _omitted_prefixes(rows: list[NDArray[Any]], filler: float | None) -> list[ragged.Prefix]:
