@@ -5,8 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from envlib.runtime.errors import DistaffError
 from envlib.types.episode import Message, ToolCall
+from envlib.types.surrogates import replace_surrogates
 
 Tool = dict[str, Any] | Callable[..., Any]
 """An OpenAI function schema, or a function with type hints and a Google-style docstring."""
@@ -26,7 +29,8 @@ def tool_schemas(tools: Sequence[Tool]) -> list[dict[str, Any]]:
 def parse_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     """Return a completion's text without its tool calls, and the calls.
 
-    A call that is malformed, or that is inside the model's reasoning, remains part of the text.
+    A call that is malformed, or that is inside the model's reasoning, remains part of the text. A lone
+    surrogate in a call becomes U+FFFD.
     """
     thinking, end, answer = text.rpartition("</think>")
     if "<think>" in answer:
@@ -78,7 +82,9 @@ def as_plain_text(chat: Sequence[Message], tools: list[dict[str, Any]]) -> list[
 
 def _parse_call(text: str, index: int) -> ToolCall | None:
     try:
-        fields = json.loads(text)
+        # A call must survive being written as JSON again, in a prompt or for an agent. That excludes NaN and
+        # infinity, and the nesting beyond 200 levels that `from_json` refuses.
+        fields = from_json(json.dumps(replace_surrogates(json.loads(text)), allow_nan=False))
         name, arguments = fields["name"], fields["arguments" if "arguments" in fields else "parameters"]
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
