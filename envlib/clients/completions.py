@@ -1,15 +1,20 @@
 """Requests to vLLM's `/v1/completions` that send and return token ids, and the parsing of their responses."""
 
+import json
+import re
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from envlib.clients.http import FAILURES, HTTPStatusError, Service
 from envlib.clients.partial_rollout import ABORTED, Segment
-from envlib.runtime.errors import DistaffError
+from envlib.runtime.errors import DistaffError, first_line
+from envlib.types.episode import check_lengths
 from envlib.types.routed_experts import decode_routed_experts
+from envlib.types.surrogates import replace_surrogates
 from envlib.types.weight_version import WeightVersion
 
 FIXED_FIELDS = {
@@ -35,6 +40,20 @@ class NoTokenIds(DistaffError):
     """The server returned text without token ids and log-probabilities."""
 
 
+class MalformedResponse(DistaffError, ValueError):
+    """The server's response is not a completion, or contradicts itself."""
+
+
+class _Tokens(BaseModel):
+    """The sampled tokens of a choice."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    text: str
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]]
+    token_logprobs: list[float]
+
+
 def prompt_logprobs_request(prompts: list[list[int]], top_k: int = 0) -> dict[str, Any]:
     """The body, except for `model`, that makes a server echo the prompts' log-probabilities."""
     prompt = prompts[0] if len(prompts) == 1 else prompts
@@ -52,12 +71,15 @@ def parse_prompt_logprobs(body: Any, prompts: list[list[int]], top_k: int = 0) -
     def entry(index: int, position: int) -> dict[int, float]:
         logprobs = {prompts[index][position]: float(echoed[index]["token_logprobs"][position])}
         top = echoed[index]["top_logprobs"][position] if top_k else {}
-        return logprobs | {int(token.removeprefix("token_id:")): value for token, value in top.items()}
+        return logprobs | {int(token.removeprefix("token_id:")): float(value) for token, value in top.items()}
 
-    return [
-        [{}, *(entry(index, position) for position in range(1, len(prompt)))]
-        for index, prompt in enumerate(prompts)
-    ]
+    try:
+        return [
+            [{}, *(entry(index, position) for position in range(1, len(prompt)))]
+            for index, prompt in enumerate(prompts)
+        ]
+    except (AttributeError, OverflowError) as error:
+        raise ValueError(f"the echoed log-probabilities are malformed: {error}") from None
 
 
 async def request_segment(
@@ -65,22 +87,16 @@ async def request_segment(
 ) -> tuple[Segment, Exception | None]:
     """Send one sampling request. Return the tokens that arrived, and the failure that ended them, if any.
 
-    A failure before the first token is raised instead.
+    A failure before the first token is raised instead. `MalformedResponse` is raised however many tokens have
+    arrived, because none of them can be trusted.
     """
-    segment, failure, finished = Segment(), None, False
+    segment, failure = Segment(), None
     if request.get("stream"):
         interval = min(LONGEST_INTERVAL, max(STREAM_INTERVAL, request["max_tokens"] // CHUNKS))
         request = request | {"stream_interval": interval}
     try:
         async with service.stream("/completions", request | FIXED_FIELDS) as response:
-            async for body in _json_events(response):
-                if error := body.get("error"):
-                    raise _stream_error(service, error)
-                for choice in body["choices"]:
-                    _append_choice(service, choice, segment, weight_version)
-                    finished = bool(choice.get("finish_reason"))
-        if not finished:
-            raise httpx.RemoteProtocolError("the response ended before the completion had finished")
+            await _read_response(service, response, segment, weight_version)
     except FAILURES as error:
         if not segment.token_ids:
             raise
@@ -92,26 +108,66 @@ async def request_segment(
     return segment, failure
 
 
+async def _read_response(
+    service: Service, response: httpx.Response, segment: Segment, weight_version: WeightVersion | None
+) -> None:
+    """Append the response's tokens to `segment` as they arrive."""
+    finished = False
+    try:
+        async for body in _json_events(response):
+            if reported := body.get("error"):
+                raise _stream_error(service, reported)
+            for choice in body["choices"]:
+                if choice.get("index") or (finished and choice.get("token_ids")):
+                    raise ValueError("it has more than one completion")
+                _append_choice(service, choice, segment, weight_version)
+                finished |= bool(choice.get("finish_reason"))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise MalformedResponse(
+            f"{service.url} sent a malformed completion ({_describe(error):.200}). See that server's log"
+        ) from None
+    if not finished:
+        raise httpx.RemoteProtocolError("the response ended before the completion had finished")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+    return f"it has no field {error}" if isinstance(error, KeyError) else first_line(error)
+
+
 def _stream_error(service: Service, error: Any) -> HTTPStatusError:
     """Convert an error event. A stream has already sent status 200, so the event's `code` is the status."""
     fields = error if isinstance(error, dict) else {"message": error}
     code = str(fields.get("code"))
-    status = int(code) if code.isdecimal() and 400 <= int(code) < 600 else 500
+    status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
     return service.status_error(str(fields.get("message")), status)
 
 
 async def _json_events(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
     """Yield each event of a streamed response, or the whole body of a plain one."""
     if not response.headers.get("content-type", "").startswith("text/event-stream"):
-        yield from_json(await response.aread())
+        yield _parse_json(await response.aread())
         return
     # Split the bytes here. httpx also splits at U+2028, which JSON may hold, and yields a partial last line.
-    unread = b""
+    unread: list[bytes] = []
     async for data in response.aiter_bytes():
-        *lines, unread = (unread + data).split(b"\n")
+        unread.append(data)
+        if b"\n" not in data:
+            continue  # joining at every chunk would take quadratic time on a long line
+        *lines, rest = b"".join(unread).split(b"\n")
+        unread = [rest]
         for line in lines:
-            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                yield from_json(line[5:])
+            if line.startswith(b"data:") and (event := line[5:].strip()) not in (b"", b"[DONE]"):
+                yield _parse_json(event)
+
+
+def _parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:  # the fast parser refuses the escape of a lone surrogate, which JSON allows
+        return replace_surrogates(json.loads(data))
 
 
 def _append_choice(
@@ -123,7 +179,10 @@ def _append_choice(
     if ids or choice.get("text") or not may_be_empty:
         if ids is None or logprobs is None:
             raise NoTokenIds(f"{service.url} returns no token ids and log-probabilities")
-        segment.versions += [weight_version.version if weight_version else 0] * len(ids)
+        _Tokens(text=choice["text"], token_ids=ids, token_logprobs=logprobs)  # validates them
+        versions = [weight_version.version if weight_version else 0] * len(ids)
+        check_lengths(ids, logprobs, versions)
+        segment.versions += versions
         segment.text += choice["text"]
         segment.token_ids += ids
         segment.logprobs += logprobs
@@ -131,6 +190,8 @@ def _append_choice(
             segment.routes = decode_routed_experts(routed_experts)
     # Spans are offsets into the segment. In a stream, vLLM sends them all with the last chunk.
     for span in choice.get("weight_versions") or []:
+        if not 0 <= span["start"] <= span["end"] <= len(segment.token_ids):
+            raise ValueError(f"a span of weight_versions is outside the {len(segment.token_ids)} tokens")
         # A span's version is older than the expected one if a trainer has just resumed from a checkpoint.
         reported = WeightVersion.parse(span["version"])
         if reported and not (weight_version and reported.version < weight_version.version):

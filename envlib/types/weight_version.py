@@ -4,6 +4,7 @@ The trainer sets it, and clients read it before each request. A server is used o
 version, so a server that has restarted, is updating its weights or has failed gets no work.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -29,4 +30,5 @@ class WeightVersion:
     def parse(cls, text: object) -> Self | None:
         """Parse what a server reports. Returns `None` if that is not a version, as with `UNSET`."""
         version, _, adapter = str(text).partition(":")
-        return cls(int(version), adapter or None) if version.isdecimal() else None
+        valid = re.fullmatch("[0-9]{1,10}", version) and int(version) < 2**31  # traces store 32-bit versions
+        return cls(int(version), adapter or None) if valid else None
