@@ -1,6 +1,7 @@
 """Loads YAML files and command-line overrides into validated config objects."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,11 @@ RECIPES = Path(__file__).resolve().parents[2] / "configs"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 16 * MAX_BYTES
+MAX_DIGITS = 1000
+"""The limit for integers in YAML's other bases, such as `0xff` and `1:30`. Python limits decimal ones."""
+_DECIMAL = re.compile("-?[1-9][0-9]*")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -41,22 +47,31 @@ def load_config(
     `adapt` transforms the file's values before the overrides are applied.
     """
     values = adapt(read_yaml(find_config(name))) if name else {}
-    if isinstance(file_format := values.get("format"), int) and file_format > CONFIG_FORMAT:
-        raise DistaffError(f"{name} has format {file_format}, which is too new to read. Upgrade Distaff")
+    _check_format(values.get("format"), name)  # before validation, which would refuse a newer format's keys
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise DistaffError(f"--set takes KEY=VALUE, such as trainer.steps=10, but got '{override}'")
         _assign(values, key.strip(), parse_value(text))
-    return validate(RunConfig, values, source=name)
+    config = validate(RunConfig, values, source=name)
+    _check_format(config.format, name)
+    return config
+
+
+def _check_format(stated: object, name: str | None) -> None:
+    if isinstance(stated, int) and stated > CONFIG_FORMAT:
+        source = name or "the config"
+        raise DistaffError(f"{source} has format {stated}, which is too new to read. Upgrade Distaff")
 
 
 def parse_value(text: str) -> Any:
     """Parse an override's value. Lists, maps and null are YAML; all else stays text until validation."""
     if text == "null" or text.startswith(("[", "{")):
         try:
-            return yaml.safe_load(text)
-        except (yaml.YAMLError, RecursionError):
+            return _parse_yaml(text)
+        except _Refused as error:
+            raise DistaffError(f"the value of a flag is not valid: {error.problem}") from None
+        except _YAML_ERRORS:
             pass  # The text only looks like YAML. If the key needs a list, validation reports that.
     return text
 
@@ -71,6 +86,9 @@ def validate(
     register_secrets(values)
     try:
         return cls.model_validate(values)
+    except UnicodeEncodeError as error:  # pydantic cannot report a message that quotes a lone surrogate
+        problem_text = f"a value is not UTF-8 text: {error.object!a:.200}"
+        raise DistaffError(f"{source}: {problem_text}" if source else problem_text) from None
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -115,9 +133,13 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key such as `env.0.data` in nested dicts and lists."""
     node: Any = values
     *parents, leaf = key.split(".")
+    if _SURROGATE.search(key):
+        raise DistaffError(f"--set {key!a}: the key is not UTF-8 text")
+    if len(parents) >= MAX_DEPTH:
+        raise DistaffError(f"--set {key:.200}: a key may be nested {MAX_DEPTH} deep at most")
     for part in parents:
         entries = node if isinstance(node, list) else [node]  # a single environment need not be in a list
-        if part.isdecimal():
+        if re.fullmatch(r"\d{1,9}", part):
             if int(part) >= len(entries):
                 raise DistaffError(f"--set {key}: the entries are numbered from 0 to {len(entries) - 1}")
             node = entries[int(part)]
@@ -138,44 +160,91 @@ def _as_map(node: Any, key: str) -> dict[str, Any]:
     return node
 
 
-class _Loader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last value."""
+class _Refused(yaml.MarkedYAMLError):
+    """The text is YAML, but breaks one of the rules of `_check_nodes`."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+
+# PyYAML raises Python's own errors for a scalar that it cannot convert, such as the date 2025-02-30.
+_YAML_ERRORS = (
+    yaml.YAMLError,
+    RecursionError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    TypeError,
+    OverflowError,
+)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a config file into a dict, with errors that name the file and the line."""
     try:
-        values = yaml.load(read_text(path, MAX_BYTES), _Loader)
+        values = _parse_yaml(read_text(path, MAX_BYTES))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise DistaffError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except _YAML_ERRORS as error:
         raise DistaffError(f"{path}: not valid YAML: {error!s:.200}") from None
     if not isinstance(values, dict):
         raise DistaffError(f"{path}: the file must be a map of keys, such as 'model: NAME'")
-    _check_size(values, path)
     # A section whose keys are all commented out is parsed as null.
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _check_size(values: dict[str, Any], path: Path) -> None:
-    """Limit the size and depth, because YAML aliases let a small file expand without bound."""
-    stack: list[tuple[Any, int]] = [(values, 0)]
-    for _ in range(MAX_VALUES):
-        if not stack:
-            return
+def _parse_yaml(text: str) -> Any:
+    loader = yaml.SafeLoader(text)
+    if (root := loader.get_single_node()) is None:
+        return None
+    _check_nodes(root)
+    return _expanded(loader.construct_document(root))
+
+
+def _expanded(value: Any) -> Any:
+    """Return a copy in which aliases share no object, so that an override changes only its own key."""
+    if isinstance(value, dict):
+        return {_expanded(key): _expanded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item) for item in value]
+    if isinstance(value, str):  # JSON escapes an emoji as a surrogate pair, which PyYAML leaves in two halves
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return value
+
+
+def _check_nodes(root: yaml.Node) -> None:
+    """Refuse a repeated key, of which PyYAML would silently keep the last value, and limit the size.
+
+    The size is checked before values are built, because aliases let a small text expand without bound.
+    """
+    stack, values, characters = [(root, 0)], 1, 0
+    while stack:
         node, depth = stack.pop()
-        if depth > MAX_DEPTH:
-            break
-        if isinstance(node, dict | list):
-            stack += [(child, depth + 1) for child in (node.values() if isinstance(node, dict) else node)]
-    raise DistaffError(f"{path}: a config may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep at most")
+        children: list[yaml.Node] = []
+        if isinstance(node, yaml.MappingNode):
+            keys = set()
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise yaml.MarkedYAMLError(None, None, "a key cannot be a list or a map", key.start_mark)
+                if key.value in keys:
+                    raise _Refused(None, None, f"'{key.value}' is set twice", key.start_mark)
+                if _SURROGATE.search(_expanded(key.value)):
+                    raise _Refused(None, None, f"the key {key.value!a} is not valid Unicode", key.start_mark)
+                keys.add(key.value)
+                children += [key, value]
+        elif isinstance(node, yaml.SequenceNode):
+            children = node.value
+        elif node.tag.endswith(":binary"):
+            raise _Refused(None, None, "a config cannot hold binary data", node.start_mark)
+        elif (
+            node.tag.endswith(":int") and len(node.value) > MAX_DIGITS and not _DECIMAL.fullmatch(node.value)
+        ):
+            raise _Refused(None, None, "this number is too long. If it is text, quote it", node.start_mark)
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        else:
+            values += len(node.value)
+        if values > MAX_VALUES or depth > MAX_DEPTH or characters > MAX_CHARACTERS:
+            limits = (
+                f"{MAX_VALUES:,} values and {MAX_CHARACTERS:,} characters, nested {MAX_DEPTH} deep at most"
+            )
+            raise _Refused(None, None, f"a config may hold {limits}")
+        stack += [(child, depth + 1) for child in children]
