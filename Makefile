@@ -11,7 +11,7 @@ VLLM_VENV := .venv-vllm$(addprefix -,$(filter-out 0.30.0,$(VLLM_VERSION)))
 TRL := trl==1.20.0
 ATROPOS := atroposlib==0.4.0
 
-.PHONY: demo test test-long test-vllm test-atropos chaos lint format bench bench-scale bench-trl bench-atropos gpu docs
+.PHONY: demo test test-long test-vllm test-atropos chaos fuzz lint format bench bench-scale bench-trl bench-atropos gpu docs
 
 demo: .venv/.ready
 	$(BIN)/distaff run demo $(ARGS)
@@ -31,6 +31,9 @@ test-atropos: .venv/.ready .venv-atropos/.ready
 
 chaos: .venv/.ready
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: .venv/.ready
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
