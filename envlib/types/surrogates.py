@@ -9,9 +9,11 @@ def replace_surrogates(value: Any) -> Any:
     Two surrogates that form a pair become the character that they stand for.
     """
     if isinstance(value, str):
-        return (
-            value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        )
+        try:
+            value.encode()  # the fastest way to find that a long text has none
+        except UnicodeEncodeError:
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return value
     if isinstance(value, dict):
         return {replace_surrogates(key): replace_surrogates(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
