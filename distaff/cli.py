@@ -15,7 +15,9 @@ from pathlib import Path
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
 from envlib.config.loading import Model, load_config, validate
 from envlib.config.resume import follow_moves
+from envlib.runtime.arguments import ArgumentParser
 from envlib.runtime.errors import DistaffError, command
+from envlib.runtime.heartbeat import exit_when_stalled
 from envlib.runtime.imports import heavy_imports
 from envlib.storage.changes import ALLOW_FLAG
 from trainer.distributed.rank_info import RankInfo
@@ -74,15 +76,14 @@ def _train(args: argparse.Namespace) -> None:
     rank_info = RankInfo.from_torchrun()
     overrides = [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if rank_info else args.set
     config = load_config(args.config, overrides, partial(follow_moves, args.config))
-    if args.replay:
-        from trainer.offline import replay
+    with exit_when_stalled(config.stall_timeout):
+        if args.replay:
+            from trainer.offline import replay
 
-        run_dir = args.run_dir or Path("runs", f"{args.replay.stem}-replay")
-        replay(config, args.replay, run_dir, rank_info, args.allow_changes)
-    else:
-        run_trainer(
-            config, args.run_dir, supervised=False, rank_info=rank_info, allow_changes=args.allow_changes
-        )
+            run_dir = args.run_dir or Path("runs", f"{args.replay.stem}-replay")
+            replay(config, args.replay, run_dir, rank_info, args.allow_changes)
+        else:
+            run_trainer(config, args.run_dir, False, rank_info, args.allow_changes)
 
 
 def _new(args: argparse.Namespace) -> None:
@@ -120,6 +121,13 @@ def _doctor(args: argparse.Namespace) -> None:
     doctor(config, args.gpu_gib, tokens, 0 if args.gpu_gib else args.groups)
 
 
+def _number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if not math.isnan(float(text)):
+            return float(text)
+    raise argparse.ArgumentTypeError("must be a number")
+
+
 def _positive_number(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < 2**30:
@@ -148,13 +156,11 @@ def _add_file_commands(add: Callable[[str, object, str], argparse.ArgumentParser
     convert.add_argument("dump", type=Path, metavar="DUMP")
     convert.add_argument("out", type=Path, metavar="OUT")
     convert.add_argument("--to", choices=["sft", "preference"], required=True)
-    convert.add_argument("--min-reward", type=float, metavar="R", help="the minimum reward to train on")
+    convert.add_argument("--min-reward", type=_number, metavar="R", help="the minimum reward to train on")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="distaff", description="Reinforcement learning for language models."
-    )
+    parser = ArgumentParser(prog="distaff", description="Reinforcement learning for language models.")
     parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(dest="command", required=True)
 

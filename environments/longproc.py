@@ -107,8 +107,9 @@ class LongProc(BaseEnv):
         if self.config.answer_only:
             tag = TASKS[self.config.kind].TAG
             completion = await policy.chat(prompt, prefill=f"<{tag}>\n", stop=f"</{tag}>")
-            # Decode the token ids, because the completion's text leaves out the closing tag.
-            output = f"<{tag}>\n" + self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+            # The completion's text leaves out the closing tag, so the token ids tell whether it was written.
+            closed = f"</{tag}>" in self.tokenizer.decode(completion.token_ids)
+            output = f"<{tag}>\n{completion.text}" + f"</{tag}>" * closed
         else:
             completion = await policy.chat(prompt)
             output = completion.text

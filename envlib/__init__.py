@@ -9,12 +9,12 @@ from envlib.config.loading import read_yaml
 from envlib.data.holdout import fingerprint, hold_out
 from envlib.data.normalize import normalize_answer
 from envlib.data.record import Record
-from envlib.data.sources import data_files, find_file, read_rows, split_name
+from envlib.data.sources import data_files, find_file, read_rows, source_files, split_name
 from envlib.data.spool import Spool, Spooled
 from envlib.env.base import BaseEnv, Split
+from envlib.env.isolation.workers import run_in_process
 from envlib.env.runner import EnvRunner
 from envlib.env.scored_items import Item, ScoredDataItem
-from envlib.env.workers import run_in_process
 from envlib.policy.policy import Policy
 from envlib.policy.retokenize import tokenize_for_trainer
 from envlib.policy.scripted import ScriptedPolicy
@@ -86,6 +86,7 @@ __all__ = [
     "render_chat",
     "run_cli",
     "run_in_process",
+    "source_files",
     "split_name",
     "token_starts",
     "tokenize_for_trainer",

@@ -18,7 +18,7 @@ class Maths(BaseEnv):
 
     async def rollout(self, task: Task, policy: Policy) -> Episode:
         completion = await policy.chat(f"What is {task[0]} + {task[1]}?", max_tokens=24)
-        numbers = re.findall(r"[0-9]+", completion.text)
+        numbers = re.findall(r"-?[0-9]+(?:\.[0-9]+)?", completion.text)
         return Episode(reward=float(numbers[-1:] == [str(sum(task))]), metrics={"answered": bool(numbers)})
 
 

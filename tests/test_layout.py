@@ -26,7 +26,8 @@ LAYERS = {
         "clients",
         "config",
         "storage data",
-        "types runtime compat",
+        "types",
+        "runtime compat",
     ],
     "trainer": [
         "offline",

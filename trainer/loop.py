@@ -23,10 +23,10 @@ from modellib.loading import vocab_size
 from trainer.api_client import RolloutClient
 from trainer.checkpoint import save_load as checkpoints
 from trainer.checkpoint.integrity import latest_intact_checkpoint
+from trainer.checkpoint.resume import Resumption
 from trainer.distributed.rank_info import RankInfo
 from trainer.distributed.world import World, init_distributed
 from trainer.early_stop import RewardHistory, StopReason, explain_empty_batch, explain_last_step
-from trainer.model.lora import lora_settings
 from trainer.monitoring.metrics import MetricsLog, batch_metrics
 from trainer.oom import explaining_out_of_memory
 from trainer.signals import Stopped, deferring_signals
@@ -48,13 +48,17 @@ class TrainingLoop:
     `OnlineTrainingLoop` adds both.
     """
 
-    def __init__(self, config: RunConfig, run_dir: Path, world: World) -> None:
+    def __init__(self, config: RunConfig, run_dir: Path, world: World, allow_changes: bool = False) -> None:
         self._config, self._run_dir, self._model_name = config.trainer, run_dir, config.required_model()
-        checkpoint, lora = latest_intact_checkpoint(run_dir), lora_settings(config.trainer)
-        self.step = checkpoints.read_step(checkpoint, self._model_name, lora) if checkpoint else 0
+        checkpoint = latest_intact_checkpoint(run_dir)
+        self._resumption = Resumption(config, run_dir, checkpoint, allow_changes)
+        self.step = self._resumption.step
         """The number of finished steps, which is also the version of the current weights."""
         self._cursors = checkpoints.read_data_cursors(checkpoint) if checkpoint else {}
         self._set_up(config, world, checkpoint)
+        for change in checkpoints.schedule_changes(checkpoint, self.learner) if checkpoint else []:
+            log.warning("the learning rate schedule has changed since the checkpoint: %s", change)
+        self._resumption.record()
         self._metrics = MetricsLog(run_dir, self.step, config)
 
     def run_steps(self, batches: Iterable[SerializedBatch]) -> None:
@@ -113,11 +117,17 @@ class OnlineTrainingLoop(TrainingLoop):
     """Online RL: batches come from the rollout API, and each step's weights go to the inference servers."""
 
     def __init__(
-        self, config: RunConfig, run_dir: Path, api: RolloutClient, servers: ServerGroup, world: World
+        self,
+        config: RunConfig,
+        run_dir: Path,
+        api: RolloutClient,
+        servers: ServerGroup,
+        world: World,
+        allow_changes: bool = False,
     ) -> None:
         self._api, self._servers, self._wait_seconds = api, servers, 0.0
         self._stop_reason: StopReason | None = None
-        super().__init__(config, run_dir, world)
+        super().__init__(config, run_dir, world, allow_changes)
         self._rewards = RewardHistory(self._metrics.lines)
         log.info("training %s on %s from step %d", self._model_name, world.device, self.step)
 
@@ -150,8 +160,6 @@ class OnlineTrainingLoop(TrainingLoop):
     def _set_up(self, config: RunConfig, world: World, checkpoint: Path | None) -> None:
         self._servers.claim_memory(world.device)
         super()._set_up(config, world, checkpoint)
-        for change in checkpoints.schedule_changes(checkpoint, self.learner) if checkpoint else []:
-            log.warning("the learning rate schedule has changed since the checkpoint: %s", change)
         weights_dir = self._run_dir / "weights"
         self._publisher = Publisher(config, self._servers, self.learner, self._tokenizer, weights_dir)
         # Tokens from before a restart were sampled with weights that this process has to train again, so
@@ -211,6 +219,7 @@ class OnlineTrainingLoop(TrainingLoop):
         settings = {"trainer.lora_rank": trainer.lora_rank, "inference.colocate": config.inference.colocate}
         return TrainerInfo(
             model=self._model_name,
+            earlier_models=self._resumption.earlier_models,
             vocab_size=vocab_size(self.learner.model),
             step=self.step,
             steps=trainer.steps,
@@ -231,6 +240,7 @@ def train(
     run_dir: Path | None = None,
     supervised: bool = False,
     rank_info: RankInfo | None = None,
+    allow_changes: bool = False,
 ) -> None:
     """Run one trainer process of an online run. Rank 0 runs the loop, and the others are its workers.
 
@@ -246,7 +256,7 @@ def train(
         run_dir = run_dir or Path(api.status().run_dir)
         with (
             lock_run_dir(run_dir, "trainer"),
-            closing(OnlineTrainingLoop(config, run_dir, api, servers, world)) as training,
+            closing(OnlineTrainingLoop(config, run_dir, api, servers, world, allow_changes)) as training,
             deferring_signals(),
         ):
             try:

@@ -183,7 +183,7 @@ class Trial:
         for group, index in samples[:: math.ceil(len(samples) / MISMATCH_SAMPLES)]:
             positions = [n for n, label in enumerate(group.masks[index]) if label != NO_LOSS]
             start, rollout_logprobs = positions[0], group["inference_logprobs"][index]
-            logprobs = self._learner.compute_logprobs(group.tokens[index], start, group.temperature)
+            logprobs = self._learner.compute_logprobs(group.tokens[index], start, group.temperature_of(index))
             differences += [abs(logprobs[n - start] - rollout_logprobs[n]) for n in positions]
         mismatch = fmean(differences)
         text = f"The server's and the trainer's log-probabilities differ by {mismatch:.2g} per token."

@@ -1,9 +1,12 @@
 """How the processes of a resumed run wait until the launcher has accepted the environments' data."""
 
 import json
+import math
 import time
 from pathlib import Path
 
+from envlib.runtime import heartbeat
+from envlib.runtime.errors import DistaffError
 from envlib.storage.changes import Inputs
 from envlib.storage.files import write_text
 
@@ -32,8 +35,15 @@ class Approval:
     def granted(self) -> bool:
         return self._granted.exists()
 
-    def wait(self) -> None:
+    @heartbeat.idle()
+    def wait(self, seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
         while not self.granted:
+            if time.monotonic() > deadline:
+                raise DistaffError(
+                    f"an environment has not loaded its tasks after {seconds:.0f} s. See its log, or raise "
+                    "wait_timeout"
+                )
             time.sleep(POLL_SECONDS)
 
     def grant(self) -> None:

@@ -78,10 +78,12 @@ def _run_server(config: RunConfig, index: int) -> None:
         run_inference(config.required_model(), settings, config.trainer.routing_replay)
 
 
-def _run_env(config: RunConfig, name: str, approval: Approval | None, status: heartbeat.StatusFile | None) -> None:
+def _run_env(
+    config: RunConfig, name: str, approval: Approval | None, status: heartbeat.StatusFile | None
+) -> None:
     from distaff.environments import resolve_environments
     from envlib.commands.serve import serve
-    from envlib.env.crashes import CrashGuard
+    from envlib.env.isolation.crashes import CrashGuard
     from envlib.env.runner import EnvRunner
 
     env = resolve_environments(config)[name]
@@ -106,7 +108,7 @@ def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | 
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
     approval = Approval(Path(payload["approval"])) if "approval" in payload else None
     if approval and role in ("api", "train"):
-        approval.wait()
+        approval.wait(config.wait_timeout + (config.stall_timeout or 0))
     if role == "api":
         from server.rollouts.api import serve_api
 

@@ -11,7 +11,7 @@ from distaff.launcher.servers import ManagedServers
 from distaff.launcher.stalls import StallMonitor
 from distaff.launcher.supervisor import Child, Supervisor
 from envlib.config import RunConfig
-from envlib.env.crashes import STRIKES_TO_ISOLATE, CrashRecord
+from envlib.env.isolation.crashes import STRIKES_TO_ISOLATE, CrashRecord
 from envlib.runtime.errors import DistaffError
 from envlib.types.protocol import Status
 from trainer.distributed.rank_info import RANK_LOST

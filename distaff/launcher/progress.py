@@ -122,7 +122,8 @@ class Progress:
             return f"training step {status.version + 1}"
         if status.version >= self._config.steps:
             return "saving"
-        ready = f"{status.counts['queued']} of {self._config.groups_per_step} groups"
+        size = self._config.groups_per_step
+        ready = f"{min(status.counts['queued'], size)} of {size} groups"
         return f"sampling for step {status.version + 1}: {ready}"
 
 

@@ -15,7 +15,7 @@ from distaff.launcher.approval import Approval
 from envlib.config import CONFIG_FORMAT, RunConfig, public_settings
 from envlib.config.loading import load_config
 from envlib.config.resume import env_rule, run_inputs, run_rule
-from envlib.data.digests import file_digest
+from envlib.data.fingerprints.digests import file_digest
 from envlib.data.holdout import current_rule, splitting
 from envlib.storage.changes import Change, Inputs
 from envlib.storage.files import existing_path, write_text
@@ -88,7 +88,7 @@ class Resume:
             history.write(run_dir)
         values: dict[str, Any] = self._config.model_dump(mode="json", exclude={"openai"})
         values |= {"format": 1 if self.split == "ranked" else CONFIG_FORMAT, "env": self._entries}
-        write_text(run_dir / CONFIG, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        write_text(run_dir / CONFIG, yaml.safe_dump(values, sort_keys=False))
         self._messages += [f"warning: {text}" for text in warnings_of(changes, run_dir)]
         self.approved = True
 

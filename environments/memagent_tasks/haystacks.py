@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from environments.memagent_tasks.questions import (
     COLUMNS,
@@ -25,6 +26,10 @@ class Haystack:
     """The indices in `pool` of the question's own paragraphs."""
     length: int
     seed: str
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Episodes share a haystack, which never changes. Its pool is large, and its chunks are cached."""
+        return self
 
     def read(self) -> str:
         rng, relevant = random.Random(self.seed), set(self.relevant)

@@ -17,7 +17,8 @@ from envlib.env import base as core
 from envlib.env.scored_items import Item, fields_of_items
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.storage.files import write_text
-from envlib.types.group import ATROPOS_KEYS, DICT_FIELDS, is_number
+from envlib.types.group import ATROPOS_KEYS, DICT_FIELDS
+from envlib.types.plain import plain_metrics, plain_number
 
 log = logging.getLogger("distaff")
 
@@ -92,7 +93,8 @@ class BaseEnv(core.BaseEnv):
 
         If one call fails, the whole group does, as in Atropos, and the other calls are cancelled.
         """
-        calls = (self.collect_trajectory(item) for _ in range(self.config.group_size))
+        copy = self.episode_runner.copy_task
+        calls = (self.collect_trajectory(copy(item)) for _ in range(self.config.group_size))
         results = await gather_or_cancel(calls)
         samples: list[Any] = [sample for sample, _ in results if sample is not None]
         group = ScoredDataGroup({key: [] for key in _ITEM_KEYS}, group_overrides={})
@@ -140,8 +142,8 @@ class BaseEnv(core.BaseEnv):
         verbose: bool = True,
     ) -> None:
         """Add the numeric values to the evaluation's metrics, and save the results in Atropos's layout."""
-        numbers = {name: float(value) for name, value in metrics.items() if is_number(value)}
-        self.episode_runner.logged_metrics |= numbers
+        numbers = {name: value for name, value in metrics.items() if plain_number(value) is not None}
+        self.episode_runner.logged_metrics |= plain_metrics(numbers)
         if not self.config.data_dir_to_save_evals:
             return
         folder, now = Path(self.config.data_dir_to_save_evals), time.time()

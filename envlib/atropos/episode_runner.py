@@ -5,8 +5,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from envlib.atropos.siblings import stopping_siblings
 from envlib.env.base import BaseEnv
 from envlib.env.episode_runner import EpisodeRunner
@@ -42,6 +40,7 @@ class AtroposEpisodeRunner(EpisodeRunner):
     async def collect(self, item: Item) -> tuple[Any, list[Item]]:
         if item is None:
             return None, []
+        item = self.copy_task(item)
         try:
             async with self.slots, time_limit(self.env.config.worker_timeout):
                 with stopping_siblings():
@@ -61,8 +60,6 @@ class AtroposEpisodeRunner(EpisodeRunner):
                 data["messages"] = [[{"role": "user", "content": text}] for text in texts]
             self.env.completion_lengths += [sum(label != NO_LOSS for label in mask) for mask in data["masks"]]
             await self.env.add_rollouts_for_wandb(group, item)
-        if "messages" in data:
-            data["messages"] = to_jsonable_python(data["messages"], fallback=str)
         return data
 
     async def _call_log_hook(self) -> None:

@@ -1,6 +1,5 @@
 """The `self.server` of an Atropos environment."""
 
-import asyncio
 import logging
 import random
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -9,6 +8,7 @@ from functools import cache
 from typing import Any, Self
 
 from envlib.atropos.managed import ManagedServer
+from envlib.atropos.siblings import gather_or_cancel, stop_if_orphaned
 from envlib.clients.inference import InferenceClient
 from envlib.config import APIServerConfig
 from envlib.runtime.errors import DistaffError
@@ -80,7 +80,7 @@ class ServerManager(InferenceClient):
             )
             for _ in range(request.get("n", 1))
         ]
-        completions = await asyncio.gather(*calls)
+        completions = await gather_or_cancel(calls)
         ids = [choice.token_ids for choice in completions]
         logprobs = [choice.logprobs for choice in completions]
         return prompt, ids, logprobs, [choice.finish_reason for choice in completions]
@@ -109,6 +109,7 @@ class ServerManager(InferenceClient):
 
         In Atropos, `split` only picks a queue. Here it says whether the completion may be trained on.
         """
+        stop_if_orphaned()
         fields = {key: value for key, value in request.items() if value is not None and key != "model"}
         training = current_ticket.get().training and fields.get("split", "train") == "train"
         for key, neutral in _NEUTRAL_VALUES.items() if training else []:

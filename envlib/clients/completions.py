@@ -12,9 +12,9 @@ from pydantic_core import from_json
 from envlib.clients.http import FAILURES, HTTPStatusError, Service
 from envlib.clients.partial_rollout import ABORTED, Segment
 from envlib.runtime.errors import DistaffError, first_line
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import check_lengths
 from envlib.types.routed_experts import decode_routed_experts
-from envlib.types.surrogates import replace_surrogates
 from envlib.types.weight_version import WeightVersion
 
 FIXED_FIELDS = {
@@ -167,7 +167,7 @@ def _parse_json(data: bytes) -> Any:
     try:
         return from_json(data)
     except ValueError:  # the fast parser refuses the escape of a lone surrogate, which JSON allows
-        return replace_surrogates(json.loads(data))
+        return well_formed(json.loads(data))
 
 
 def _append_choice(

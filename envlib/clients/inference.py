@@ -22,6 +22,7 @@ from envlib.runtime.errors import DistaffError, PromptTooLong, Unreachable
 from envlib.runtime.pretrained import decode, is_special
 from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion
+from envlib.types.sampled_calls import record_completion
 from envlib.types.weight_version import WeightVersion
 
 log = logging.getLogger("distaff")
@@ -105,7 +106,7 @@ class InferenceClient:
             try:
                 while not rollout.done:
                     rollout.add(await self.pool.use(routing_key, version, send))
-                return rollout.completion()
+                return record_completion(rollout.completion(), temperature)
             except NoTokenIds as error:
                 if version is not None or as_text is None:
                     raise self._no_token_ids_error() from None
@@ -131,7 +132,7 @@ class InferenceClient:
         if not self.text_only:
             log.info("%s returns no token ids, so text is requested instead", self.service.url)
         self.text_only = True
-        return completion
+        return record_completion(completion, temperature)
 
     async def prompt_logprobs(
         self,

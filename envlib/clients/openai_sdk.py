@@ -10,6 +10,7 @@ from envlib.clients.stop_strings import USUAL_LIMIT, may_be_too_many, text_field
 from envlib.clients.text_only import warn_left_out
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.unicode_text import well_formed
+from envlib.types.sampled_calls import record_response
 from envlib.types.ticket import current_ticket
 from envlib.types.weight_version import WeightVersion
 
@@ -18,7 +19,7 @@ _NEED_EVERY_STOP = ("stream", "echo", "logprobs", "extra_body")
 
 
 class OpenAIPassthrough:
-    """Sends `openai` SDK calls to the servers of a pool. It records their temperature, but no tokens."""
+    """Sends `openai` SDK calls to the servers of a pool. It records their text, but no tokens."""
 
     def __init__(self, pool: Pool, temperature: float) -> None:
         self._pool, self._temperature = pool, temperature
@@ -73,6 +74,7 @@ class OpenAIPassthrough:
         # Record the temperature only on success, because a hook may retry a rejected call with another one.
         if training and request["temperature"]:
             ticket.temperatures.append(request["temperature"])
+        record_response(request, response)
         return response
 
     async def _send(

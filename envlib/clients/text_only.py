@@ -35,14 +35,16 @@ class TextOnlyClient:
             choice = response.json()["choices"][0]
             text = choice["message"].get("content") if chat else choice["text"]
             reason = choice.get("finish_reason")
-        except (ValueError, LookupError, TypeError, AttributeError):
+            if isinstance(text, list):
+                text = "".join(part.get("text") or "" for part in text)
+            if not (isinstance(text, str | None) and isinstance(reason, str | None)):
+                raise TypeError
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise service.status_error(f"no completion, but '{response.text:.200}'", 500) from None
         if reason == ABORTED:
             raise service.status_error("it aborted the request, and text cannot be continued exactly", 503)
         if reason not in _FINISH_REASONS:
             raise DistaffError(f"the server ended a completion early, with the reason '{reason}'")
-        if isinstance(text, list):
-            text = "".join(part.get("text") or "" for part in text)
         text, last = well_formed(text or ""), request["messages"][-1] if chat else {}
         if last.get("role") == "assistant":  # a service that cannot continue a prefill may repeat it
             text = text.removeprefix(last["content"])

@@ -19,6 +19,7 @@ from envlib.config.resume import follow_moves
 from envlib.data.holdout import splitting, take_rule_used
 from envlib.env.base import BaseEnv
 from envlib.env.runner import EnvRunner
+from envlib.runtime.arguments import ArgumentParser
 from envlib.runtime.errors import DistaffError, command
 from envlib.runtime.redaction import is_secret, register_secrets, run_token
 
@@ -114,14 +115,14 @@ def _config_entry(cls: type[BaseEnv], run: RunConfig, name: str | None) -> dict[
     if len(run.env) <= 1:
         return run.env[0] if run.env else {}
     wanted = name or cls.name or cls.__name__.lower()
-    names = [entry.get("name") or Path(str(entry.get("type"))).stem for entry in run.env]
+    names = [str(entry.get("name") or Path(str(entry.get("type"))).stem) for entry in run.env]
     if wanted not in names:
         raise DistaffError(f"the config has several environments. Set --env.name to one: {', '.join(names)}")
     return run.env[names.index(wanted)]
 
 
 def _parser(cls: type[BaseEnv], commands: Mapping[str, Command]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=cls.__doc__, allow_abbrev=False)
+    parser = ArgumentParser(description=cls.__doc__, allow_abbrev=False)
     subparsers = parser.add_subparsers(dest="command", required=True)
     sections = _sections(cls)
     for name, subcommand in commands.items():

@@ -12,6 +12,7 @@ from envlib.env.health import count_causes
 from envlib.env.runner import EnvRunner
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.progress import progress_bar
+from envlib.runtime.terminal import printable
 from envlib.storage.journal import Journal, open_journal
 from envlib.types.group import ScoredDataGroup
 
@@ -76,7 +77,7 @@ async def _fill(runner: EnvRunner, journal: Journal, dump: _Dump) -> list[str]:
                         dump.count(group)
                         progress.update()
                 if int(group.key) + 1 - dump.next_ticket >= MAX_EMPTY_IN_A_ROW:
-                    last = errors[-1] if errors else "an empty group"
+                    last = printable(errors[-1]) if errors else "an empty group"
                     raise DistaffError(f"{MAX_EMPTY_IN_A_ROW} tasks in a row failed. The last error: {last}")
     finally:
         for job in jobs:

@@ -40,7 +40,10 @@ _FORBIDDEN_VLLM_ARGS = {
 
 def _as_argument(value: Any) -> str:
     """Convert a flag's value to text. YAML may parse it as a number or a map, which vLLM takes as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+    try:
+        return value if isinstance(value, str) else json.dumps(value, default=str)
+    except TypeError:
+        raise ValueError("a key of a map is a date, which JSON cannot hold. Quote it") from None
 
 
 class ServerConfig(Section):
@@ -105,7 +108,7 @@ class InferenceConfig(ServerConfig):
         description="The GPU indices to assign to the servers, in order. By default, vLLM servers use "
         "consecutive GPUs starting at `device`, and embedded servers all share `device`.",
     )
-    tensor_parallel: int = Field(1, ge=1, description="The number of GPUs for each vLLM server.")
+    tensor_parallel: int = Field(1, ge=1, le=1024, description="The number of GPUs for each vLLM server.")
     memory_share: float | None = Field(
         None,
         gt=0,

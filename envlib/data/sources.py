@@ -8,6 +8,7 @@ from typing import Any
 from envlib.data.arrow_rows import BATCH_ROWS, arrow_values, batch_values, parquet_values
 from envlib.data.csv_rows import csv_values
 from envlib.data.file_names import EXTENSIONS, data_files, find_file, split_name
+from envlib.data.fingerprints.reads import observed
 from envlib.data.folders import folder_files
 from envlib.data.json_rows import json_values
 from envlib.data.keys import field_names, nested_objects
@@ -50,6 +51,7 @@ def read_rows(source: str | Path, columns: Collection[str]) -> Iterator[Record]:
         rows = _records(read_dataset(*name.groups()))
     else:
         rows = (row for file in files for row in _read_file(file, columns))
+    rows = observed(str(source), rows)
     if (first := next(rows, None)) is None:
         raise DistaffError(f"{source} holds no rows. Data files are JSON, JSONL, CSV, parquet or Arrow")
     yield first

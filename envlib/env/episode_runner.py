@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from envlib.env.containment import contain, root_causes
-from envlib.env.crashes import CrashGuard, SetAside, task_label
 from envlib.env.evaluation import evaluate_tasks
+from envlib.env.isolation.containment import contain, root_causes
+from envlib.env.isolation.crashes import CrashGuard, SetAside, task_label
+from envlib.env.isolation.task_copies import TaskCopier
 from envlib.env.scored_items import Item, group_of_items
-from envlib.env.task_copies import TaskCopier
 from envlib.env.timeouts import time_limit
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError, Unreachable

@@ -10,6 +10,7 @@ import numpy as np
 from envlib.env.health import check_errors
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.progress import progress_bar
+from envlib.runtime.warn_once import warn_once
 from envlib.storage.journal import Journal
 from envlib.types.episode import Episode
 from envlib.types.group import mean_metrics
@@ -64,6 +65,8 @@ async def evaluate_tasks(
     # If all rewards are equal, a standard error of 0 would claim a certainty that a sample cannot give.
     stderr = {"reward_stderr": stdev(rewards) / len(rewards) ** 0.5} if len(set(rewards)) > 1 else {}
     metrics = mean_metrics(episode.metrics for episode in scored.values())
+    for name in metrics.keys() & {"reward", "tasks", "errors"}:
+        warn_once(f"the episodes' metric '{name}' is left out, because Distaff logs its own. Rename it")
     return metrics | {"reward": fmean(rewards)} | stderr | {"tasks": len(scored), "errors": len(errors)}
 
 
@@ -79,7 +82,8 @@ def _saved_episodes(journal: Journal, tasks: Sequence[Any]) -> dict[int, Episode
         try:
             if (index := entry["place"]) < len(tasks):
                 saved[index] = Episode(reward=entry["reward"], metrics=entry["metrics"])
-                if entry["id"] != task_id(tasks[index], index):
+                # The first release saved the index in place of an id that was a NumPy integer.
+                if entry["id"] not in (task_id(tasks[index], index), index):
                     raise DistaffError(f"{journal.path} has predictions for other tasks. Name another file")
         except (LookupError, TypeError, ValueError):
             raise DistaffError(f"{journal.path}: invalid prediction {entry!s:.60}. Delete its line") from None

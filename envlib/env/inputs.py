@@ -11,9 +11,9 @@ from typing import Any
 
 from envlib.clients.http import FAILURES
 from envlib.config import public_settings
-from envlib.data.digests import Digester, file_digest, short_digest, table_digest
+from envlib.data.fingerprints.digests import Digester, file_digest, short_digest, table_digest
+from envlib.data.fingerprints.reads import Reads
 from envlib.data.holdout import take_rule_used
-from envlib.data.reads import Reads
 from envlib.data.sources import data_files, split_name
 from envlib.env.base import BaseEnv
 from envlib.runtime.errors import DistaffError

@@ -10,14 +10,17 @@ from typing import Any
 
 from envlib.config import BaseEnvConfig, mutable_keys, public_settings
 from envlib.env.base import BaseEnv
-from envlib.env.crashes import task_label
 from envlib.env.health import HealthMonitor
-from envlib.env.scored_items import review_fields
+from envlib.env.inputs import EnvInputs
+from envlib.env.isolation.containment import contain
+from envlib.env.isolation.crashes import task_label
+from envlib.env.scored_items import plain_fields, review_fields
 from envlib.env.temperatures import assign_temperatures, check_default_temperature
 from envlib.env.timeouts import ThreadPerCall
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.redaction import redact
-from envlib.types.group import ScoredDataGroup, is_number
+from envlib.types.group import ScoredDataGroup
+from envlib.types.plain import plain_metrics
 from envlib.types.sampled_calls import SampledCall, recording_calls
 from envlib.types.serialization import SerializedGroup
 from envlib.types.ticket import Ticket, current_ticket, task_index
@@ -48,12 +51,14 @@ class EnvRunner:
     Attributes:
         name: The environment's name in metrics and logs.
         episodes: The environment's `EpisodeRunner`, which runs single episodes.
+        inputs: Fingerprints what the environment's results depend on.
     """
 
     def __init__(self, env: BaseEnv, seed: int, wait_timeout: float) -> None:
         self.env, self.episodes, self.wait_timeout = env, env.episode_runner, wait_timeout
         self.name = env_name(type(env), env.config)
         self.seed = seed
+        self.inputs = EnvInputs(env)
         self._health = HealthMonitor(self.name, env.config.max_error_share)
         self._seed = f"{seed}/{self.name}"
         self._task_counter = itertools.count()
@@ -68,15 +73,21 @@ class EnvRunner:
 
         The data is loaded first, so that a bad file is reported without waiting for a server.
         """
+        await self.load(training)
+        await self.connect(training)
+
+    async def load(self, training: bool = True) -> None:
+        """Call `setup` and load the tasks, noting which data they come from."""
         env = self.env
         if training:
             check_default_temperature(env.config.temperature)
         asyncio.get_running_loop().set_default_executor(ThreadPerCall())
-        await env.setup()
-        if training and not self.episodes.overrides("get_next_item") and not len(env.cached_tasks("train")):
-            raise DistaffError(f"{self.name} has no training tasks: `tasks('train')` returned none")
-        env.cached_tasks("eval")
-        await self.connect(training)
+        with self.inputs.loading():
+            await env.setup()
+            needs_tasks = training and not self.episodes.overrides("get_next_item")
+            if needs_tasks and not len(env.cached_tasks("train")):
+                raise DistaffError(f"{self.name} has no training tasks: `tasks('train')` returned none")
+            env.cached_tasks("eval")
 
     async def connect(self, training: bool = False) -> None:
         """Wait for the inference server, load the tokenizer, and call `preflight`.
@@ -95,12 +106,16 @@ class EnvRunner:
             self.episodes.has_tokenizer, env.server.text_only = False, True
         await env.preflight()
 
-    def settings(self, command: str) -> dict[str, Any]:
-        """Return the settings that a command's results depend on, for `open_journal`."""
+    def settings(self, command: str, data: bool = True) -> dict[str, Any]:
+        """Return the settings and fingerprints that a command's results depend on, for `open_journal`.
+
+        With `data=False`, the data is left out, so the tasks need not be loaded yet.
+        """
         values, mutable = public_settings(self.env.config), mutable_keys(self.env.config) | {"eval_tasks"}
         fixed = {f"env.{key}": values[key] for key in values if key not in mutable}
         model = self.env.server.model
         fixed |= {"model": model.source, "adapter": model.name if model.is_adapter else None}
+        fixed |= self.inputs.for_journal(data)
         return {"command": command, "env": self.name, "seed": self.seed} | fixed
 
     async def groups(self, number: int, version: int | None = None) -> list[ScoredDataGroup]:
@@ -117,7 +132,7 @@ class EnvRunner:
         current_ticket.set(Ticket(self._seed, number, version))
         start_index = next(self._task_counter)
         try:
-            groups = await self._collect(number)
+            groups = await contain(partial(self._collect, number))
         except asyncio.CancelledError:
             self._health.observe(start_index, [])  # the item is kept for when the ticket is reissued
             raise
@@ -139,14 +154,12 @@ class EnvRunner:
         current_ticket.set(Ticket(self._seed, 0, version, training=False))
         if self.episodes.overrides("evaluate"):
             async with self.episodes.guarded(lambda: "the evaluate hook"):
-                await self.env.evaluate()
+                await contain(self.env.evaluate)
         else:
             await self.env.evaluate()
-        metrics = dict(self.env.eval_metrics) | await self.episodes.take_metrics()
+        metrics = plain_metrics(dict(self.env.eval_metrics)) | await self.episodes.take_metrics()
         self.env.eval_metrics = type(self.env.eval_metrics)()  # an author may keep a dict there
-        if unusable := [name for name, value in metrics.items() if not is_number(value)]:
-            log.warning("these evaluation metrics are not finite numbers, and are left out: %s", unusable)
-        return {name.removeprefix("eval/"): float(metrics[name]) for name in metrics if name not in unusable}
+        return {name.removeprefix("eval/"): value for name, value in metrics.items()}
 
     async def _next_item(self, number: int) -> tuple[Any, int | None]:
         if self._backlog:
@@ -175,7 +188,7 @@ class EnvRunner:
         if isinstance(result, SerializedGroup):
             result.check()
             return result
-        group = ScoredDataGroup.model_validate(dict(result))
+        group = ScoredDataGroup.model_validate(plain_fields(result))
         review_fields(group)
         serialized = SerializedGroup.of(group)
         serialized.check()

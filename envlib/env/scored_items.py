@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any, NotRequired, TypedDict
 
-from pydantic_core import to_jsonable_python
-
 from envlib.runtime.warn_once import warn_once
 from envlib.types.group import DICT_FIELDS, ScoredDataGroup
+from envlib.types.plain import plain_json, plain_metrics
 
 Item = Any
 """Any value that `get_next_item` returns and `collect_trajectory` or `collect_trajectories` receives."""
@@ -84,11 +83,18 @@ def fields_of_items(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+def plain_fields(group: Any) -> dict[str, Any]:
+    """Return the fields of a hook's group, with its metrics and its free-form values as plain JSON."""
+    fields = dict(group)
+    fields |= {name: plain_json(fields[name]) for name in fields.keys() & {"messages", "errors", *_READ_KEYS}}
+    return fields | ({"metrics": plain_metrics(fields["metrics"])} if fields.get("metrics") else {})
+
+
 def review_fields(group: ScoredDataGroup) -> None:
-    """Warn of whatever a hook has put in a group to no effect, and make its free-form dicts plain JSON."""
+    """Warn of whatever a hook has put in a group to no effect."""
     unread = [name for name in ("ref_logprobs", "env_id", "env", "key") if group[name]]
     for name, read in _READ_KEYS.items():
-        group[name] = to_jsonable_python(group.get(name), fallback=_plain)
+        group[name] = group.get(name)
         dicts = [group[name]] if name in DICT_FIELDS else group[name] or []
         unread += [f"{name}.{key}" for entries in dicts for key in entries or () if key not in read]
     for name in unread:
@@ -111,11 +117,6 @@ def warn_of_unknown_key(key: object, where: str, known: Sequence[str]) -> None:
 def is_filled(value: Any) -> bool:
     """Whether a field has a value. Atropos's environments leave unused fields as `None`, `[]` or `{}`."""
     return value is not None and not (isinstance(value, list | dict) and not value)
-
-
-def _plain(value: Any) -> Any:
-    """Convert a NumPy or torch value by its contents, since the text "False" would count as true."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _stated_temperature(item: Mapping[str, Any]) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from envlib.runtime.errors import DistaffError
+from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Message, ToolCall
-from envlib.types.surrogates import replace_surrogates
 
 Tool = dict[str, Any] | Callable[..., Any]
 """An OpenAI function schema, or a function with type hints and a Google-style docstring."""
@@ -84,7 +84,7 @@ def _parse_call(text: str, index: int) -> ToolCall | None:
     try:
         # A call must survive being written as JSON again, in a prompt or for an agent. That excludes NaN and
         # infinity, and the nesting beyond 200 levels that `from_json` refuses.
-        fields = from_json(json.dumps(replace_surrogates(json.loads(text)), allow_nan=False))
+        fields = from_json(json.dumps(well_formed(json.loads(text)), allow_nan=False))
         name, arguments = fields["name"], fields["arguments" if "arguments" in fields else "parameters"]
     except (ValueError, LookupError, TypeError, RecursionError):
         return None

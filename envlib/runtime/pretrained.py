@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from envlib.runtime import heartbeat
 from envlib.runtime.control_tokens import MarkedText, Placeholders, control_tokens
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.imports import heavy_imports
@@ -52,6 +53,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     return folder
 
 
+@heartbeat.idle()
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 

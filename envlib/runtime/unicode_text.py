@@ -26,7 +26,9 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _well_formed(text: str) -> str:
-    if text.isascii():
-        return text
-    valid = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    return text if valid == text else valid  # a subclass of `str` keeps its type
+    try:
+        if not text.isascii():
+            text.encode()  # the fastest way to find that a long text has none
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text  # a subclass of `str` keeps its type

@@ -23,7 +23,9 @@ def read_dump(
     if not path.is_file():
         raise DistaffError(f"there is no file {path}. `python ENVIRONMENT.py process` writes a dump")
     with path.open("rb") as file:
-        file.seek(start)
+        file.seek(max(0, start - 1))
+        if start and file.read(1) != b"\n":
+            lines_before -= 1  # the earlier read ended before its last line's newline was written
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), lines_before + 1):
             where = f"{path}, line {number}"
             if len(line) == MAX_LINE_BYTES:
@@ -43,9 +45,10 @@ def read_dump(
 def dump_model(path: Path) -> str | None:
     """Return the model that sampled a dump, or `None` if its `.settings` file is missing or unreadable."""
     try:
-        return json.loads(settings_path(path).read_bytes())["settings"]["model"]
-    except (OSError, ValueError, LookupError, TypeError):
+        model = json.loads(settings_path(path).read_bytes())["settings"]["model"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
+    return model if isinstance(model, str) else None
 
 
 def _parse(text: bytes) -> ScoredDataGroup:

@@ -1,14 +1,12 @@
 """Converting the values that an author's code reports into plain numbers, text and JSON."""
 
-import logging
 import math
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-log = logging.getLogger("distaff")
+from envlib.runtime.warn_once import warn_once
 
 MAX_MAGNITUDE = 1e30
 """The bound on rewards and metrics. A group with a larger number is refused as a whole."""
@@ -47,15 +45,10 @@ def plain_metrics(metrics: Mapping[Any, Any]) -> dict[str, float]:
     for key, value in metrics.items():
         name, number = plain_text(key), math.nan if value is None else plain_number(value)
         if number is None or abs(number) >= MAX_MAGNITUDE:
-            _warn_once(name)
+            warn_once(f"the metric {name!r} is left out wherever it is not a finite number below 1e30")
         elif not math.isnan(number):
             numbers[name] = number
     return numbers
-
-
-@lru_cache(maxsize=4096)
-def _warn_once(name: str) -> None:
-    log.warning("the metric %r is left out wherever it is not a finite number below 1e30", name)
 
 
 def plain_text(value: object) -> str:

@@ -52,6 +52,8 @@ class TrainerInfo(WireModel):
     """The setting, if any, that requires clients to read a server's weight version before sampling."""
     checkpoint_every: Positive = 1
     wandb_project: str = "distaff"
+    earlier_models: list[str] = []
+    """Other names of the run's model that the trainer has accepted, such as its path before a move."""
 
 
 class EnvInfo(WireModel):

@@ -10,12 +10,12 @@ import pydantic_core
 from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
+from envlib.runtime.unicode_text import well_formed
 from envlib.types import ragged
 from envlib.types.episode import NO_LOGPROB, NO_LOSS, NO_VERSION, Episode, RecordedTrace
 from envlib.types.group import ScoredDataGroup
 from envlib.types.group_checks import PER_TOKEN, Arrays, arrays_of, check_shape, check_supported
 from envlib.types.protocol import Batch, Outcome
-from envlib.types.surrogates import replace_surrogates
 
 MEDIA_TYPE = "application/x-safetensors"
 _FILLERS = {"masks": NO_LOSS, "versions": NO_VERSION, "inference_logprobs": NO_LOGPROB}
@@ -169,7 +169,7 @@ def deserialize_batch(body: bytes) -> Batch:
 def _encodable(group: ScoredDataGroup) -> ScoredDataGroup:
     """Return a copy of the group whose texts can be written as UTF-8."""
     try:
-        texts = {name: replace_surrogates(group[name]) for name in _TEXT_FIELDS if name in group}
+        texts = {name: well_formed(group[name]) for name in _TEXT_FIELDS if name in group}
     except RecursionError:
         raise ValueError("a message or an override is nested too deeply, or contains itself") from None
     return group.model_copy(update=texts)

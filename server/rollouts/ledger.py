@@ -111,7 +111,8 @@ class Ledger(LedgerReader):
 
     def _register(self, info: TrainerInfo) -> None:
         run, advice = self.run, "Start `distaff api` with a new --run-dir"
-        if self.has_trainer and self.trainer.model != info.model and any(self.counts().by_state.values()):
+        names = [info.model, *info.earlier_models]
+        if self.has_trainer and self.trainer.model not in names and any(self.counts().by_state.values()):
             raise Conflict(f"this store belongs to a run of '{self.trainer.model}'. {advice}")
         if info.step < max(run["pruned_step"], min(1, run["final_step"])):
             raise Conflict(

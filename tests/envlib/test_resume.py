@@ -23,7 +23,7 @@ from envlib.commands.process import process
 from envlib.commands.resume import ServedRun
 from envlib.config import APIServerConfig, RunConfig
 from envlib.config.resume import env_rule
-from envlib.data.digests import Digester
+from envlib.data.fingerprints.digests import Digester
 from envlib.data.holdout import splitting
 from envlib.runtime import model_fingerprints as models
 from envlib.storage.changes import compare

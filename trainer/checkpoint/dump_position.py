@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from envlib.data.digests import row_bytes
+from envlib.data.fingerprints.digests import row_bytes
 from envlib.storage.changes import Change
 from envlib.storage.dumps import read_dump
 from envlib.storage.history import RUN, DumpPosition, History, history_lock

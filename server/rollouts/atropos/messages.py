@@ -70,7 +70,9 @@ def as_atropos(body: bytes | str) -> dict[str, Any]:
     """Convert a stored group to the JSON object that an Atropos trainer expects."""
     group = SerializedGroup.read(body)
     fields, metadata = group.fields(), group.metadata
-    overridden = metadata.overrides or metadata.generation_params or metadata.group_overrides
-    if metadata.temperature != 1 and not overridden:
-        fields["generation_params"] = {"temperature": metadata.temperature}  # Atropos's default is 1
+    stated = map(metadata.stated_temperature_of, range(len(metadata.overrides or [None])))
+    if metadata.temperature != 1 and None in stated:  # Atropos's default is 1
+        fields["generation_params"] = (metadata.generation_params or {}) | {
+            "temperature": metadata.temperature
+        }
     return {name: fields.get(name) for name in (*ATROPOS_KEYS, "env_id")}

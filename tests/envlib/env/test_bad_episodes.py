@@ -15,8 +15,8 @@ import torch
 from envlib import BaseEnv, BaseEnvConfig, Episode, Unreachable, open_journal
 from envlib.commands.page import write_page
 from envlib.commands.score import score
-from envlib.env.containment import contain
-from envlib.types import plain
+from envlib.env.isolation.containment import contain
+from envlib.runtime.warn_once import warn_once
 from envlib.types.serialization import SerializedGroup
 from tests.support import finished, group_from, json_lines, runner_for, scripted
 
@@ -183,7 +183,7 @@ async def test_a_number_of_any_type_becomes_a_float():
 def test_a_bad_reward_is_an_error_and_a_bad_metric_is_left_out_with_one_warning(monkeypatch):
     warned = []
     monkeypatch.setattr(plain.log, "warning", lambda text, name: warned.append(name))
-    plain._warn_once.cache_clear()
+    warn_once.cache_clear()
     for value in [*NOT_NUMBERS, float("nan")]:
         with pytest.raises(ValueError, match="finite number"):
             Episode(reward=value)

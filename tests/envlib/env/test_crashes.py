@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from envlib.env.crashes import CrashGuard, CrashRecord, SetAside, task_label
+from envlib.env.isolation.crashes import CrashGuard, CrashRecord, SetAside, task_label
 from envlib.runtime.heartbeat import StatusFile
 
 

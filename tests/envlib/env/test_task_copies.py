@@ -16,7 +16,7 @@ import torch
 from pydantic import BaseModel
 
 from envlib import BaseEnv, BaseEnvConfig, Episode, Spool
-from envlib.env import task_copies
+from envlib.env.isolation import task_copies
 from tests.support import group_from, runner_for, scripted
 
 

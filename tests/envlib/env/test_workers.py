@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from envlib import DistaffError, run_in_process
-from envlib.env import workers
+from envlib.env.isolation import workers
 from tests.support import started, wait_until
 
 GRADERS = """

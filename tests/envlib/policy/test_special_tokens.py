@@ -188,6 +188,19 @@ async def test_a_hosted_service_gets_valid_text_and_only_standard_fields(url):
     assert set().union(*bodies) == {"model", "messages", "prompt", "max_tokens", "temperature", "top_p"}
 
 
+@pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
+async def test_a_lone_surrogate_in_a_servers_reply_is_replaced(url, kind):
+    choice = {"text": "a\ud83d", "token_ids": [5], "logprobs": {"token_logprobs": [-1.0]}}
+    body = json.dumps({"choices": [choice | {"finish_reason": "length"}]})
+    response = Response(f"data: {body}\n\n" if "stream" in kind else body, media_type=kind)
+
+    async def meddle(path, request, forward):
+        return response if path == "/v1/completions" else None
+
+    with proxy(url, meddle) as address:
+        assert (await policy_for(address).chat("q")).text == "a\ufffd"
+
+
 async def test_a_scripted_policy_takes_lone_surrogates():
     policy = ScriptedPolicy("a\ud83d b\ude00!")
     assert (await policy.chat(SPELT, prefill="\ud83d", stop="\ude00!")).text == "a\ufffd b"

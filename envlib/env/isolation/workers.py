@@ -15,7 +15,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from envlib.env import worker_main
+from envlib.env.isolation import worker_main
 from envlib.env.timeouts import ThreadPerCall
 from envlib.runtime.errors import DistaffError, first_line
 

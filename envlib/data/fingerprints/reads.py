@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from envlib.data.digests import row_bytes
+from envlib.data.fingerprints.digests import row_bytes
 from envlib.data.record import Record
 
 _recording: list["Reads"] = []  # not a context variable, because `setup` may read in other threads
