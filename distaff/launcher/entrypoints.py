@@ -89,7 +89,8 @@ def _run_env(
     env = resolve_environments(config)[name]
     with heartbeat.idle():  # the trainer's `wait_timeout` limits the time that an environment takes to start
         runner = EnvRunner(env.cls(env.config, env.servers), config.seed, config.wait_timeout)
-    runner.episodes.crash_guard = status and CrashGuard(status, env.config.max_episodes)
+    if status:
+        runner.episodes.crash_guard = CrashGuard(status, env.config.max_episodes)
     asyncio.run(serve(runner, report=partial(approval.report, name) if approval else None))
 
 

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from pathlib import Path
 
+from envlib.data.holdout import current_rule
 from envlib.data.layouts import SHARD, Splits, find_splits, loose_files, split_keyword
 from envlib.runtime.errors import DistaffError
 
@@ -34,6 +35,8 @@ def folder_files(folder: Path, config: str | None, split: str | None) -> list[Pa
         files = splits.get(split) or (splits.get("", []) if split == "train" else [])
     else:
         files = _default_files(folder, splits, source)
+    if not (config or split) and _keeps_every_loose_file(folder, splits, files):
+        return loose_files(folder)
     if not files:
         names = [name or "train" for name, paths in splits.items() if paths]
         raise DistaffError(
@@ -44,6 +47,15 @@ def folder_files(folder: Path, config: str | None, split: str | None) -> list[Pa
         _warn_of_the_choice(folder, files)
     _warn_of_missing_shards(files)
     return files
+
+
+def _keeps_every_loose_file(folder: Path, splits: Splits, files: list[Path]) -> bool:
+    """Whether the folder belongs to a run of the first release, which read all of its splits as one set."""
+    loose = loose_files(folder)
+    if len(loose) <= len(files) or loose != _union(splits) or current_rule() != "ranked":
+        return False
+    log.warning("reading %s as one set, as this run did under the first release", _names(loose))
+    return True
 
 
 def _union(splits: Splits) -> list[Path]:

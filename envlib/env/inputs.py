@@ -64,7 +64,7 @@ class EnvInputs:
         """Return the environment's inputs. This needs no server."""
         settings = env_settings(public_settings(self._env.config))
         files = self._data.sources | self._data.opened
-        contents, fingerprints = {}, {}
+        contents, fingerprints = Digests(), Digests()
         for key, value in settings.items():
             paths = list(_paths_in(value))
             if key == "env.tokenizer_name" and value:
@@ -141,7 +141,7 @@ class EnvInputs:
         named = (self._code[1] | set(_paths_in(settings))) - certain - opened
 
         def digests(paths: set[Path]) -> Digests:
-            result, skip = {}, set(skipped)
+            result, skip = Digests(), set(skipped)
             for path in sorted(paths):
                 if path.suffix not in _NOT_DATA and skip.isdisjoint([path, *path.parents]):
                     with suppress(OSError, EOFError, zlib.error):  # then the environment cannot read it

@@ -132,7 +132,9 @@ class ControlTokens:
                 for number, token in self._added.items()
             }
             twin.add_tokens(list(added.values()))
-            original_ids = {twin.token_to_id(token.content): [number] for number, token in added.items()}
+            original_ids: dict[Any, list[Any]] = {
+                twin.token_to_id(token.content): [number] for number, token in added.items()
+            }
             for token, number in self.ids.items():
                 # A unigram model finds a control token in its own vocabulary, so that one is spelt out.
                 if twin.token_to_id(token) == number != self._unknown_id:

@@ -38,7 +38,8 @@ def model_fingerprints(folder: Path) -> dict[str, str]:
         with path.open("rb", buffering=0) as file:
             for name, tensor in tensors.items():
                 digest = hashlib.sha256()
-                for start, size in _pieces(*tensor["data_offsets"], budget=budget):
+                first, end = tensor["data_offsets"]
+                for start, size in _pieces(first, end, budget):
                     file.seek(data_start + start)
                     digest.update(file.read(size))
                 samples[name] = [tensor["dtype"], tensor["shape"], digest.hexdigest()]

@@ -37,7 +37,7 @@ def env_part(name: str) -> str:
 
 def run_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return the settings outside `env` of a dumped config by their dotted keys, without secrets."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in without_secrets(config).items():
         if isinstance(value, dict):
             settings |= {f"{key}.{name}": item for name, item in value.items()}

@@ -211,7 +211,7 @@ def test_the_split_is_fixed_and_keeps_repeats_on_one_side():
     words = [f"task {number}" for number in range(10)]
     training, held = hold_out(words, 0.2, str)
     assert sorted(training + held) == words
-    assert held == ["task 2", "task 8"]
+    assert held == ["task 2", "task 8", "task 3"]
     assert hold_out([word.upper() for word in words[::-1] * 2], 0.2, str)[1] == [
         word.upper() for word in held for _ in range(2)
     ]

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from envlib import DistaffError, read_rows
+from envlib.data.holdout import splitting
 from envlib.data.sources import source_files
 
 DOWNLOADED = {
@@ -188,3 +189,10 @@ def test_a_folder_without_a_train_split_needs_a_choice(folder, names):
     with pytest.raises(DistaffError, match=r"split 'train'.*one of: .*test"):
         read(folder)
     assert read(f"{folder}::all") == list(range(len(names)))
+
+
+def test_a_run_of_the_first_release_still_reads_all_loose_files(folder):
+    write(folder, {"train.jsonl": [1, 2], "test.jsonl": [9]})
+    assert [row.fields["n"] for row in read_rows(folder, ["n"])] == [1, 2]
+    with splitting(lambda: "ranked"):
+        assert [row.fields["n"] for row in read_rows(folder, ["n"])] == [9, 1, 2]

@@ -103,7 +103,8 @@ def _contents(value: Any) -> Any:
         return short_digest(bytes(value))
     if isinstance(value, BaseModel):
         return dict(value)
-    if dataclasses.is_dataclass(value) or _has_plain_attributes(type(value)):
+    cls: type = type(value)
+    if dataclasses.is_dataclass(value) or _has_plain_attributes(cls):
         return object.__getstate__(value)  # its __dict__ and its slots
     if isinstance(value, Mapping):
         return dict(value)

@@ -94,7 +94,8 @@ class _CopyPlan:
             return False
         if hasattr(type(value), "__deepcopy__") and not isinstance(value, BaseModel):
             return False  # the class decides. Pydantic's method only passes the memo on to the fields
-        if type(value).__hash__ is object.__hash__ and any(value in table for table in self._tables):
+        hasher: object = type(value).__hash__
+        if hasher is object.__hash__ and any(value in table for table in self._tables):
             self._share(value)
             return False
         if not _is_resource(value, record):

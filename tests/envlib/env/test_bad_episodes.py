@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 import signal
 import sys
 from decimal import Decimal
@@ -182,7 +183,9 @@ async def test_a_number_of_any_type_becomes_a_float():
 
 def test_a_bad_reward_is_an_error_and_a_bad_metric_is_left_out_with_one_warning(monkeypatch):
     warned = []
-    monkeypatch.setattr(plain.log, "warning", lambda text, name: warned.append(name))
+    monkeypatch.setattr(
+        logging.getLogger("distaff"), "warning", lambda _, text: warned.append(text.split("'")[1])
+    )
     warn_once.cache_clear()
     for value in [*NOT_NUMBERS, float("nan")]:
         with pytest.raises(ValueError, match="finite number"):
