@@ -20,7 +20,8 @@ commands take the file as `--config`, and override it with `--env.KEY VALUE`, `-
 
 `CONFIG` may also name a [shipped recipe](../configs), such as `demo`. Paths are relative to the working
 directory, except that an environment's file is first looked for next to the config. An unknown or repeated
-key is an error. A config is limited to 1 MiB, 100,000 values and 16 levels of nesting.
+key is an error. A config is limited to 1 MiB, 100,000 values and 16 levels of nesting. A list or a map in a
+flag is read as YAML, with the same limits.
 """
 
 
