@@ -109,7 +109,7 @@ def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | 
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
     approval = Approval(Path(payload["approval"])) if "approval" in payload else None
     if approval and role in ("api", "train"):
-        approval.wait(config.wait_timeout + (config.stall_timeout or 0))
+        approval.wait(config.wait_timeout + config.stall_timeout)
     if role == "api":
         from server.rollouts.api import serve_api
 

@@ -26,7 +26,7 @@ class StallMonitor:
     def __init__(
         self,
         supervisor: Supervisor,
-        stall_timeout: float | None,
+        stall_timeout: float,
         wait_timeout: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -39,8 +39,6 @@ class StallMonitor:
 
     def check(self, ranks: Sequence[Child]) -> None:
         """Abort every child that has stalled. `ranks` are the trainer's, which wait for each other."""
-        if self._timeout is None:
-            return
         now, living = self._clock(), [c for c in self._supervisor.children if c.process.poll() is None]
         # The limit keeps a suspension of the whole run from counting as a stall.
         elapsed, self._checked_at = min(now - self._checked_at, self._timeout / 4), now

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from types import CodeType
 from typing import Any, TypeVar
 
+from envlib.env.isolation.containment import code_of
+
 T = TypeVar("T")
 
 CLEANUP_SECONDS = 10
@@ -50,5 +52,5 @@ def stopping_siblings() -> Iterator[None]:
 def stop_if_orphaned() -> None:
     """Cancel the current task if it is a member of a group that has failed."""
     functions = _failed_functions.get()
-    if functions and (task := asyncio.current_task()) and getattr(task.get_coro(), "cr_code", 0) in functions:
+    if functions and (task := asyncio.current_task()) and code_of(task) in functions:
         raise asyncio.CancelledError

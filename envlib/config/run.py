@@ -48,11 +48,11 @@ class RunConfig(Section):
         "weights. With `false`, the update waits for them to finish.",
     )
     wait_timeout: float = Field(600, gt=0, description="Seconds to wait for another process to respond.")
-    stall_timeout: float | None = Field(
+    stall_timeout: float = Field(
         1800,
         ge=1,
         description="Seconds that a process may go [without progress](running.md#stalls) before it is "
-        "restarted. `null` never restarts a live process, as a debugger needs.",
+        "restarted. Raise it before you pause a process in a debugger.",
     )
     max_restarts: int = Field(3, ge=0, description="How many times `distaff run` restarts each process.")
     stop_timeout: float = Field(

@@ -172,11 +172,11 @@ def inherited_status_file() -> StatusFile | None:
     return StatusFile(int(descriptor))
 
 
-def exit_when_stalled(stall_timeout: float | None) -> contextlib.AbstractContextManager[None]:
+def exit_when_stalled(stall_timeout: float) -> contextlib.AbstractContextManager[None]:
     """Watch a process that has no launcher. If it stalls, log its stacks and exit with `CRASHED`."""
 
     def check(sample: Sample) -> None:
-        if stall_timeout and sample.still_seconds > stall_timeout:
+        if sample.still_seconds > stall_timeout:
             log.error("no progress for %g s (stall_timeout), so this process exits", stall_timeout)
             faulthandler.dump_traceback()
             os._exit(CRASHED)

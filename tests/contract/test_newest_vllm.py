@@ -69,7 +69,7 @@ async def test_stop_strings_beyond_its_limit_give_the_same_completion(inference_
     monkeypatch.setattr("envlib.clients.inference.CHECK_EVERY", 16)
     newest, direct, tokenizer = NewestVllm(), client_for(inference_url), tiny_tokenizer()
     whole = await sampled(direct, 48, temperature=0)
-    texts = [tokenizer.decode(whole.token_ids[:count], skip_special_tokens=True) for count in (8, 40)]
+    texts = [tokenizer.decode(whole.token_ids[:count]) for count in (8, 40)]
     early, late = [text.rstrip("\ufffd") for text in texts]  # a server reads only whole characters
     with proxy(inference_url, newest) as url:
         client = client_for(url)

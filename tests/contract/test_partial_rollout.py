@@ -40,9 +40,7 @@ def assert_same(cut, uninterrupted):
 
 def straddling_stop(reply):
     """Text that first appears across two of the sampled tokens, and how many tokens come before that seam."""
-    texts = [
-        TOKENIZER.decode(reply.token_ids[:n], skip_special_tokens=True) for n in range(len(reply.token_ids))
-    ]
+    texts = [TOKENIZER.decode(reply.token_ids[:n]) for n in range(len(reply.token_ids))]
     for seam, (before, after) in list(enumerate(itertools.pairwise(texts)))[3:]:
         stop = after[len(before) - 1 : len(before) + 1]
         if len(stop) == 2 and stop.isascii() and stop not in before and not after.endswith("\ufffd"):

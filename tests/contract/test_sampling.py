@@ -99,7 +99,7 @@ def test_a_stop_string_or_id_ends_a_completion_with_its_token(client, dense):
     ask, tokenizer = {"model": dense.folder, "prompt": [5], "max_tokens": 60, "seed": 1}, tiny_tokenizer()
     ids = client.completions.create(**ask, extra_body=IDS).choices[0].token_ids
     stop = next(text for token in ids[3:] if (text := tokenizer.decode([token])).isalpha() and text.isascii())
-    count = next(n for n in range(61) if stop in tokenizer.decode(ids[:n], skip_special_tokens=True))
+    count = next(n for n in range(61) if stop in tokenizer.decode(ids[:n]))
     choice = client.completions.create(**ask, stop=[stop], extra_body=IDS).choices[0]
     assert (choice.token_ids, choice.finish_reason, choice.stop_reason) == (ids[:count], "stop", stop)
     assert stop not in choice.text

@@ -72,7 +72,6 @@ def test_only_an_unbroken_stall_counts(state):
         assert not scene.play(95, MOVING, state)
         scene.play(1, MOVING, MOVING)
     assert scene.play(105, MOVING, state) == [(["server"], ["server"])]
-    assert not Scene("server", stall_timeout=None).play(5000, state)
 
 
 def test_a_suspended_machine_is_not_a_stall():

@@ -46,10 +46,10 @@ def test_process_resumes_to_the_same_dump(inference_url, tmp_path):
 
 def test_a_journal_has_one_writer_and_refuses_a_newer_format(tmp_path):
     with open_journal(tmp_path / "a.jsonl", {}) as journal:
-        journal.add({"format": 3})
+        journal.add({"format": 4})
         with pytest.raises(DistaffError, match="another command"), open_journal(tmp_path / "a.jsonl", {}):
             pass
-        with pytest.raises(DistaffError, match="format 3"):
+        with pytest.raises(DistaffError, match="format 4"):
             list(journal.entries())
 
 

@@ -20,7 +20,7 @@ from environments.longproc import LongProc
 from environments.memagent import MemAgent
 from envlib import APIServerConfig, DistaffError
 from envlib.commands import cli as env_cli
-from envlib.config import ApiConfig, RunConfig, ServerConfig
+from envlib.config import CONFIG_FORMAT, ApiConfig, RunConfig, ServerConfig
 from envlib.config.loading import RECIPES, load_config, parse_value, read_yaml
 from tests.fuzz.harness import holds_for
 from tests.fuzz.inputs import ODD_VALUES, bent, garbled
@@ -121,7 +121,7 @@ def assert_survives_saving(config):
 
 @holds_for(SETTINGS, examples=[{"model": "😀=a: #b", "trainer.lora_targets": ["😀"]}])
 def test_flags_yaml_and_json_all_give_the_config_that_python_gives(settings):
-    values = {"format": 1}
+    values = {"format": CONFIG_FORMAT}
     for key, value in settings.items():
         section, _, leaf = key.rpartition(".")
         (values.setdefault(section, {}) if section else values)[leaf] = value

@@ -106,9 +106,9 @@ def test_recorded_episodes_with_lone_surrogates_are_read_back():
     episodes = [(Episode(reward=1, metrics={"m\ud83d": 2}), traces), (Episode(error="E: \udc80"), [])]
     group = SerializedGroup.read(SerializedGroup.from_recorded(episodes, 1.0).to_bytes()).group()
     assert (group.messages[0][0]["content"], group.metrics, group.errors) == (
-        "a\ufffdb",
-        {"m\ufffd": 2},
-        ["E: \ufffd"],
+        r"a\ud83db",
+        {r"m\ud83d": 2},
+        [r"E: \udc80"],
     )
 
 

@@ -4,14 +4,17 @@ import asyncio
 import dis
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from envlib.runtime.errors import Unreachable
 
 T = TypeVar("T")
 
 _contained = ContextVar("contained", default=False)
+_wrapped: WeakKeyDictionary[asyncio.Task[Any], CodeType | None] = WeakKeyDictionary()
+"""The code of the coroutine that each wrapped task was created for."""
 
 
 class ContainedError(Exception):
@@ -70,6 +73,11 @@ def root_causes(error: BaseException) -> list[BaseException]:
     return [error]
 
 
+def code_of(task: asyncio.Task[Any]) -> CodeType | None:
+    """Return the code of the function that a task was created for, and not of this module's wrapper."""
+    return _wrapped.get(task) or getattr(task.get_coro(), "cr_code", None)
+
+
 def _is_from_signal(error: BaseException) -> bool:
     """Whether an error is the `KeyboardInterrupt` of a signal, and not of a `raise` in ordinary code.
 
@@ -99,6 +107,7 @@ class _TaskFactory:
         task = self._create(loop, _without_exit(coroutine), **options)
         # A task that is cancelled before it starts would leave the coroutine "never awaited".
         task.add_done_callback(lambda _: coroutine.close())
+        _wrapped[task] = getattr(coroutine, "cr_code", None)
         return task
 
 

@@ -213,7 +213,8 @@ async def test_what_an_episode_reports_is_fixed_when_it_ends(url):
     assert (group.metrics, [chat[0]["content"] for chat in group.messages]) == ({"number": 1}, ["asked"] * 3)
 
 
-async def test_odd_text_and_values_survive_every_writer(url, tmp_path):
+async def test_odd_text_and_values_survive_every_writer(url, tmp_path, caplog):
+    caplog.set_level(logging.ERROR, "distaff")  # xdist cannot send a captured log that has a surrogate
     half, escaped, turns = "a\ud83d", r"a\ud83d", itertools.count()
 
     class Odd(BaseEnv):
@@ -232,7 +233,8 @@ async def test_odd_text_and_values_survive_every_writer(url, tmp_path):
     (posted,) = await runner.serialized_groups(0)
     group = SerializedGroup.read(posted.to_bytes()).group()
     assert (sorted(group.errors), group.metrics) == ([f"ValueError: {escaped}", escaped], {escaped: 1})
-    assert group.model_dump(mode="json")["messages"][0][0][escaped] == [escaped, 1, r"b'\xff'", "Ellipsis"]
+    sent = "a\ufffd"  # a message is recorded as the model got it
+    assert group.model_dump(mode="json")["messages"][0][0][sent] == [sent, 1, r"b'\xff'", "Ellipsis"]
     write_page(tmp_path / "page.html", half, [group], 1, runner.env.tokenizer)
     assert f"<h1>{escaped}" in (tmp_path / "page.html").read_text()
     with open_journal(tmp_path / "saved.jsonl", {}) as runner.episodes.journal:
