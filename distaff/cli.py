@@ -9,12 +9,10 @@ import os
 import sys
 import tomllib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from envlib.config import API_PORT, INFERENCE_PORT, ApiConfig, ServerConfig
-from envlib.config.loading import Model, load_config, validate
-from envlib.config.resume import follow_moves
+from envlib.config.loading import Model, validate
 from envlib.runtime.arguments import ArgumentParser
 from envlib.runtime.errors import DistaffError, command
 from envlib.runtime.heartbeat import exit_when_stalled
@@ -71,11 +69,12 @@ def _from_flags(section: type[Model], args: argparse.Namespace) -> Model:
 
 
 def _train(args: argparse.Namespace) -> None:
+    from distaff.environments import load_with_env_files
     from distaff.launcher.entrypoints import run_trainer
 
     rank_info = RankInfo.from_torchrun()
     overrides = [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if rank_info else args.set
-    config = load_config(args.config, overrides, partial(follow_moves, args.config))
+    config = load_with_env_files(args.config, overrides)
     with exit_when_stalled(config.stall_timeout):
         if args.replay:
             from trainer.offline import replay

@@ -1,9 +1,7 @@
 """Resolves a config's `env` entries to environment classes and their validated settings."""
 
 import importlib
-import importlib.util
 import pkgutil
-import sys
 import traceback
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +16,7 @@ from envlib.config.resume import follow_moves
 from envlib.env.base import BaseEnv
 from envlib.env.runner import env_name
 from envlib.runtime.errors import DistaffError, first_line
+from envlib.runtime.user_code import import_source
 
 
 @dataclass(frozen=True)
@@ -31,19 +30,26 @@ class Environment:
 
 
 def load_with_env_files(name: str, overrides: list[str]) -> RunConfig:
-    """Load a config, and make each `env.type` that names a file an absolute path.
+    """Load a config, and make the paths of its environments', loss's and advantage function's files absolute.
 
-    The file is looked for next to the config first, and then in the working directory.
+    A file is looked for next to the config first, and then in the working directory.
     """
     config = load_config(name, overrides, partial(follow_moves, name))
     for entry in config.env:
-        source, colon, class_name = str(entry.get("type")).partition(":")
-        if source.endswith(".py"):
-            for path in (find_config(name).parent / source, Path(source).expanduser()):
-                if path.is_file():
-                    entry["type"] = f"{path.resolve()}{colon}{class_name}"
-                    break
+        if isinstance(entry.get("type"), str):
+            entry["type"] = _located(entry["type"], name)
+    for key, path in config.trainer.user_functions().items():
+        setattr(config.trainer, key, _located(path, name))
     return config
+
+
+def _located(spec: str, config_name: str) -> str:
+    source, colon, member = spec.partition(":")
+    if source.endswith(".py"):
+        for path in (find_config(config_name).parent / source, Path(source).expanduser()):
+            if path.is_file():
+                return f"{path.resolve()}{colon}{member}"
+    return spec
 
 
 def resolve_environments(run: RunConfig) -> dict[str, Environment]:
@@ -97,12 +103,9 @@ def _import(source: str) -> ModuleType:
     if source.endswith(".py") and not Path(source).is_file():
         raise DistaffError(f"env.type: there is no file '{source}' (looked from {Path.cwd()})")
     try:
-        if source.endswith(".py"):
-            return _import_file(Path(source).resolve())
         if source.lower() in _shipped_names():
             return importlib.import_module(f"environments.{source.lower()}")
-        _append_to_sys_path(Path.cwd())
-        return importlib.import_module(source)
+        return import_source(source, "distaff_env_")
     except Exception as error:  # the author's code can raise anything
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise DistaffError(f"env.type '{source}' is not {_valid_types()}") from None
@@ -111,18 +114,3 @@ def _import(source: str) -> ModuleType:
         raise DistaffError(
             f"{source} failed to import: {type(error).__name__}: {first_line(error)}{location}"
         ) from None
-
-
-def _import_file(path: Path) -> ModuleType:
-    _append_to_sys_path(path.parent)
-    spec = importlib.util.spec_from_file_location(f"distaff_env_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _append_to_sys_path(folder: Path) -> None:
-    """Make the author's other files importable, without letting them shadow `server` or `trainer`."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))

@@ -45,6 +45,7 @@ if __name__ == "__main__":
         table("Rollout API", "api.", config.ApiConfig),
         table("wandb", "wandb.", config.WandbConfig),
         table("Every environment", "env.", config.BaseEnvConfig),
+        table("Reward shaping", "env.shaping.", config.Shaping),
         table("MemAgent", "env.", MemAgentConfig, base=config.BaseEnvConfig),
         table("LongProc", "env.", LongProcConfig, base=config.BaseEnvConfig),
         table("Punchline", "env.", PunchlineConfig, base=config.BaseEnvConfig),

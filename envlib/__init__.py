@@ -1,6 +1,7 @@
 """What an environment's author uses. The names here are Distaff's public Python surface."""
 
 from envlib.clients.inference import InferenceClient
+from envlib.clients.judge import Judge, JudgeError
 from envlib.commands import Command
 from envlib.commands.cli import run_cli
 from envlib.compat.importer import keep_old_names
@@ -53,6 +54,8 @@ __all__ = [
     "Episode",
     "InferenceClient",
     "Item",
+    "Judge",
+    "JudgeError",
     "MemoryLock",
     "Policy",
     "PromptTooLong",

@@ -16,8 +16,7 @@ import transformers
 
 import distaff.cli
 import envlib.commands.cli
-from distaff.environments import resolve_environments
-from envlib.config.loading import load_config
+from distaff.environments import load_with_env_files, resolve_environments
 from tests.manual import PAGES, SHORT, blocks, commands
 from tests.support import DISTAFF, PRETRAINED, ROOT, embedded, finished, json_lines, started
 
@@ -87,13 +86,14 @@ def test_a_new_user_can_follow_it(call, tmp_path, capsys):
 def test_the_other_commands_parse_and_their_configs_load(page, call, tmp_path, monkeypatch):
     def check_config(args):
         if "config" in args:
-            config = load_config(args.config, args.set)
+            config = load_with_env_files(args.config, args.set)
             assert resolve_environments(config)
 
     for name in ("run", "api", "infer", "train", "doctor", "export", "view"):
         monkeypatch.setattr(distaff.cli, f"_{name}", check_config)
     monkeypatch.setattr(envlib.commands.cli.asyncio, "run", lambda work: work.close())
-    (tmp_path / "environments").symlink_to(ROOT / "environments")
+    for folder in ("environments", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     (tmp_path / "my.yaml").write_text("model: m\nenv: {type: my_env.py}")
     (tmp_path / "old.yaml").write_text("env: {group_size: 4}")
     base = "envlib.atropos" if page.stem == "atropos" else "envlib"

@@ -18,6 +18,7 @@ from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 from modellib.deferred import loaded_module
 from modellib.loading import pick_dtype
 from modellib.moe_routers import Routers, is_moe, is_router
+from trainer.algorithms.registry import configured
 from trainer.batching.collate import CollatedMicroBatch, prefetched
 from trainer.batching.micro_batches import DUMMY_SAMPLE, MicroBatch
 from trainer.batching.samples import TrainingSample, sample_for_logprobs, training_samples
@@ -74,6 +75,7 @@ class Learner:
     ) -> None:
         self.world = world = world or World(model.device)
         self.model, self.config, self.dtype = model, config, pick_dtype(config.dtype, world.device)
+        self._algorithm = configured(config)
         self.routers = self._find_routers() if config.routing_replay else None
         self.micro_batch_tokens = config.micro_batch_tokens or MICRO_BATCH_TOKENS[world.device.type]
         self._policy = LogprobModel(
@@ -140,7 +142,12 @@ class Learner:
         """Turn the groups of one optimizer update into training samples."""
         config = self.config
         return training_samples(
-            groups, config.algorithm, config.aggregation, config.routing_replay, config.aggregation_constant
+            groups,
+            config.algorithm,
+            config.aggregation,
+            config.routing_replay,
+            config.aggregation_constant,
+            self._algorithm.advantage,
         )
 
     def plan(self, samples: list[TrainingSample]) -> list[MicroBatch]:
@@ -170,6 +177,7 @@ class Learner:
                 entropy=entropy,
                 old_logprobs=torch.cat([old_logprobs[s] for s in samples]) if old_logprobs else None,
                 ref_logprobs=ref_logprobs,
+                loss=self._algorithm.loss,
             )
             total_loss.add_(loss.detach())
             return loss * self.world.dp_size  # FSDP averages the ranks' gradients, and the loss is a sum

@@ -20,6 +20,7 @@ from envlib.types.batch_stream import SerializedBatch
 from envlib.types.protocol import TrainerInfo
 from modellib.heap import release_free_memory
 from modellib.loading import vocab_size
+from trainer.algorithms.registry import check_user_functions
 from trainer.api_client import RolloutClient
 from trainer.checkpoint import save_load as checkpoints
 from trainer.checkpoint.integrity import latest_intact_checkpoint
@@ -247,6 +248,7 @@ def train(
     Without `run_dir`, the trainer uses the rollout API's run directory. `supervised` says that the launcher
     restarts any inference server that fails.
     """
+    check_user_functions(config)
     model_folder(config.required_model())  # reports a wrong model name before waiting for other processes
     with init_distributed(config.trainer, rank_info) as world, explaining_out_of_memory(config):
         if world.rank:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from envlib.config import TrainerConfig
-from trainer.algorithms.losses import LossInputs, kl
+from trainer.algorithms.importance import importance_weights
+from trainer.algorithms.losses import LossFn, LossInputs, kl
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.batching.collate import to_device
 from trainer.batching.micro_batches import DUMMY_SAMPLE
@@ -48,11 +49,13 @@ def micro_batch_loss(
     entropy: Tensor,
     old_logprobs: Tensor | None,
     ref_logprobs: Tensor | None,
+    loss: LossFn | None = None,
 ) -> Tensor:
     """Return this micro-batch's share of the update's loss, and add its metrics to `metrics`.
 
     The tensors are [trained tokens], sample after sample. `old_logprobs` is `None` in the first update of a
     step, when the weights have not changed yet. `version` is the weight version at the start of the step.
+    `loss` replaces the algorithm's own function.
     """
     lengths = [len(sample.loss_positions) for sample in samples]
 
@@ -64,17 +67,22 @@ def micro_batch_loss(
     old_logprobs = logprobs.detach() if old_logprobs is None else old_logprobs
     rollout_logprobs, weights = per_token("rollout_logprobs"), per_token("weight")
     reported, trained = ~rollout_logprobs.isnan(), weights > 0
+    filled = rollout_logprobs.where(reported, old_logprobs)  # which gives an importance weight of 1
+    sample_index = to_device(np.repeat(np.arange(len(samples)), lengths), logprobs.device)
+    mode, bounds = config.importance_sampling, (config.importance_low, config.importance_high)
+    importance = importance_weights(old_logprobs - filled, sample_index, mode, *bounds)
     inputs = LossInputs(
         logprobs=logprobs,
         old_logprobs=old_logprobs,
-        rollout_logprobs=rollout_logprobs.where(reported, old_logprobs),  # else the importance weight is 1
+        rollout_logprobs=filled,
         advantages=per_token("advantage"),
-        sample_index=to_device(np.repeat(np.arange(len(samples)), lengths), logprobs.device),
+        sample_index=sample_index,
         clip_low=config.clip_low,
         clip_high=config.clip_high,
         ref_logprobs=ref_logprobs,
+        importance_weights=importance.weights,
     )
-    outputs = ALGORITHMS[config.algorithm].loss(inputs)
+    outputs = (loss or ALGORITHMS[config.algorithm].loss)(inputs)
     losses = outputs.loss
     if ref_logprobs is not None:
         divergence = kl(logprobs, ref_logprobs, config.kl_estimator)
@@ -86,6 +94,9 @@ def micro_batch_loss(
     metrics.add("train/logprob_gap_stale", mismatch, reported & ~fresh)
     metrics.add("train/entropy", entropy, trained)
     metrics.add("train/clip_fraction", outputs.clipped, trained)
+    if mode != "none":
+        name = "train/importance_masked" if mode.endswith("mask") else "train/importance_truncated"
+        metrics.add(name, importance.outside, trained)
     for sample in samples if config.routing_replay else []:
         routed = 0 if sample.routed_experts is None else len(sample.routed_experts)
         replayed = torch.arange(len(sample.input_ids), device=logprobs.device) < routed

@@ -15,6 +15,7 @@ from envlib.storage.run_dir import STORE, lock_run_dir
 from envlib.types.batch_stream import SerializedBatch
 from envlib.types.serialization import SerializedGroup
 from modellib.loading import vocab_size
+from trainer.algorithms.registry import check_user_functions
 from trainer.checkpoint.dump_position import DumpReader
 from trainer.distributed.rank_info import RankInfo
 from trainer.distributed.world import World, init_distributed
@@ -32,6 +33,7 @@ def replay(
     """Train on the dump until it ends or `trainer.steps` are done. The same command resumes the run."""
     # Report a missing model name or an unreadable dump before anything is loaded.
     config.required_model()
+    check_user_functions(config)
     next(read_dump(dump), None)
     if (run_dir / STORE).exists():
         raise DistaffError(f"{run_dir} holds a run that samples its own rollouts. Give another --run-dir")

@@ -95,7 +95,7 @@ async def request_segment(
         interval = min(LONGEST_INTERVAL, max(STREAM_INTERVAL, request["max_tokens"] // CHUNKS))
         request = request | {"stream_interval": interval}
     try:
-        async with service.stream("/completions", request | FIXED_FIELDS) as response:
+        async with service.stream("/completions", FIXED_FIELDS | request) as response:
             await _read_response(service, response, segment, weight_version)
     except FAILURES as error:
         if not segment.token_ids:

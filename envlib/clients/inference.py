@@ -89,12 +89,14 @@ class InferenceClient:
         routing_key: str = "",
         tokenizer: Any = None,
         as_text: dict[str, Any] | None = None,
+        top_p: float = 1.0,
     ) -> Completion:
         """Sample one completion. If a weight update or a server's death aborts it, continue from its tokens.
 
         `version` is the weight version that the trainer had published when the task began, or `None` without
         a trainer. Calls with the same `routing_key` go to the same server, and so share its prefix cache.
         `as_text` holds the same prompt as `messages` or `prompt`, for a server that takes no token ids.
+        `top_p` is only for completions that are not trained on, as the trainer cannot account for it.
         """
         max_tokens, stop = self._fit_to_context(prompt_ids, max_tokens), well_formed(stop)
         token_ids_error: Exception | None = None
@@ -102,7 +104,9 @@ class InferenceClient:
             readers = partial(self._decode, tokenizer), partial(self._is_special, tokenizer)
             rollout = PartialCompletion(prompt_ids, max_tokens, stop, *readers)
             request = {"temperature": temperature, "stop": list(stop), "stop_token_ids": list(stop_ids)}
-            send = partial(self._sample_segment, rollout, request | KEEP_SPECIAL_TOKENS, seed)
+            send = partial(
+                self._sample_segment, rollout, request | {"top_p": top_p} | KEEP_SPECIAL_TOKENS, seed
+            )
             try:
                 while not rollout.done:
                     rollout.add(await self.pool.use(routing_key, version, send))
@@ -118,7 +122,7 @@ class InferenceClient:
                 token_ids_error = error
 
         async def sample_text(server: Server, served: WeightVersion | None) -> Completion:
-            sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": 1.0}
+            sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
             body = as_text | {"model": self._model_name(served)} | sampling | self.model.text_fields
             text, reason = await self._text_client.complete(server.service, body)
             return retokenized(prompt_ids, text, reason, stop, served.version if served else 0, tokenizer)

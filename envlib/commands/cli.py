@@ -2,18 +2,19 @@
 
 import argparse
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from envlib.commands import Command
 from envlib.commands.evaluate import EVALUATE
 from envlib.commands.process import PROCESS
 from envlib.commands.score import SCORE
 from envlib.commands.serve import SERVE
-from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
+from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig, Shaping
 from envlib.config.loading import load_config, parse_value, unknown_key, validate
 from envlib.config.resume import follow_moves
 from envlib.data.holdout import splitting, take_rule_used
@@ -55,7 +56,9 @@ def run_cli(cls: type[BaseEnv], **extra_commands: Command) -> None:
         keywords = [option.get("dest", name.replace("-", "_")) for name, option in chosen.options.items()]
         options = {name: value for name, value in vars(args).items() if name in keywords}
         with splitting(lambda: run.split_rule):
-            runner = EnvRunner(cls(*resolve(cls, run, entry | env_flags, openai_flags)), run.seed, timeout)
+            runner = EnvRunner(
+                cls(*resolve(cls, run, _with_flags(entry, env_flags), openai_flags)), run.seed, timeout
+            )
             runner.inputs.split = take_rule_used()  # the tasks may be split on import, or in `__init__`
             asyncio.run(chosen.run(runner, **options))
 
@@ -135,12 +138,31 @@ def _parser(cls: type[BaseEnv], commands: Mapping[str, Command]) -> argparse.Arg
         for flag in cls.ignored_flags:
             sub.add_argument(f"--{flag}", metavar="B", help="Ignored.")
         for section, model in sections.items():
-            for key, field in model.model_fields.items():
+            for key, field in _flag_fields(model):
                 default = "" if field.default is None or field.is_required() else f" [{field.default}]"
                 default = "" if is_secret(key) else default
                 text = f"{field.description or ''}{default}".replace("%", "%%")
                 sub.add_argument(f"--{section}.{key}", metavar="V", default=argparse.SUPPRESS, help=text)
     return parser
+
+
+def _flag_fields(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
+    """Yield the fields of a section, and those of `shaping` under dotted names."""
+    for key, field in model.model_fields.items():
+        if field.annotation is Shaping:
+            yield from ((f"{key}.{name}", inner) for name, inner in Shaping.model_fields.items())
+        else:
+            yield key, field
+
+
+def _with_flags(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an environment's settings from its config, overridden by flags that may have dotted names."""
+    values = dict(entry)
+    for key, value in flags.items():
+        section, dot, leaf = key.partition(".")
+        current = values.get(section)
+        values[section] = (current if isinstance(current, dict) else {}) | {leaf: value} if dot else value
+    return values
 
 
 def _reject_unknown(cls: type[BaseEnv], flag: str, parser: argparse.ArgumentParser) -> None:

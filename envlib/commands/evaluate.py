@@ -42,7 +42,7 @@ def _open_predictions(runner: EnvRunner, path: Path, allow_changes: bool) -> Abs
 
 EVALUATE = Command(
     evaluate,
-    "run the held-out tasks greedily, and print the metrics as JSON",
+    "run the held-out tasks, and print the metrics as JSON",
     {
         "predictions": {"type": Path, "metavar": "FILE", "help": "Save outputs here, and resume from them."},
         **ALLOW_CHANGES,

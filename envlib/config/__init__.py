@@ -1,6 +1,13 @@
 """Every config key, defined once. The descriptions feed `--help` and `docs/config.md`."""
 
-from envlib.config.environment import APIServerConfig, BaseEnvConfig, as_name, mutable_keys, public_settings
+from envlib.config.environment import (
+    APIServerConfig,
+    BaseEnvConfig,
+    Shaping,
+    as_name,
+    mutable_keys,
+    public_settings,
+)
 from envlib.config.fields import (
     API_PORT,
     INFERENCE_PORT,
@@ -18,7 +25,7 @@ from envlib.config.fields import (
 )
 from envlib.config.run import CONFIG_FORMAT, RunConfig, WandbConfig
 from envlib.config.servers import ApiConfig, InferenceConfig, ServerConfig
-from envlib.config.trainer import Aggregation, Algorithm, Estimator, TrainerConfig
+from envlib.config.trainer import Aggregation, Algorithm, Estimator, ImportanceSampling, TrainerConfig
 
 __all__ = [
     "API_PORT",
@@ -36,12 +43,14 @@ __all__ = [
     "Dtype",
     "Estimator",
     "Host",
+    "ImportanceSampling",
     "InferenceConfig",
     "Listed",
     "RunConfig",
     "Section",
     "ServerConfig",
     "ServerUrl",
+    "Shaping",
     "TrainerConfig",
     "WandbConfig",
     "as_name",

@@ -9,6 +9,21 @@ from envlib.config.fields import API_PORT, INFERENCE_PORT, MUTABLE_ON_RESUME, Se
 from envlib.runtime.redaction import is_secret, without_secrets
 
 
+class Shaping(Section):
+    """The `env.shaping` section: changes to the rewards that need no change to the environment's code."""
+
+    weights: dict[str, float] = Field(
+        {}, description="The weight of each of an episode's reward `parts`, by name. Default: 1."
+    )
+    length_penalty: float = Field(
+        0.0, ge=0, description="In training, this is subtracted from the reward for each trained token."
+    )
+    mask_truncated: bool = Field(
+        False,
+        description="Give truncated episodes an advantage of 0. Their rewards still count in the baseline.",
+    )
+
+
 class BaseEnvConfig(Section):
     """The settings that every environment has.
 
@@ -23,11 +38,21 @@ class BaseEnvConfig(Section):
         None, description="A file, a folder, or a Hugging Face dataset as `owner/name[:config[:split]]`."
     )
     group_size: int = Field(8, ge=2, description="The number of episodes sampled for each task.")
-    temperature: float = Field(0.7, ge=0.01, description="The sampling temperature. Evaluation is greedy.")
+    temperature: float = Field(0.7, ge=0.01, description="The sampling temperature in training.")
     max_tokens: int = Field(
         256, ge=1, description="The token limit of a completion, unless the call sets its own."
     )
     eval_tasks: int = Field(100, ge=0, description="The maximum number of held-out tasks to evaluate.")
+    eval_samples: int = Field(
+        1,
+        ge=1,
+        le=4096,
+        description="The number of samples for each held-out task. Above 1, pass@k is logged.",
+    )
+    eval_temperature: float = Field(0.0, ge=0, description="The temperature in evaluation. 0 is greedy.")
+    eval_top_p: float = Field(1.0, gt=0, le=1, description="The top-p in evaluation.")
+    pass_reward: float = Field(1.0, description="For pass@k, a sample passes with at least this reward.")
+    shaping: Shaping = Shaping()
     weight: float = Field(1.0, gt=0, description="This environment's relative share of tasks in a mix.")
     ensure_scores_are_not_same: bool = Field(
         True, description="Count groups whose rewards are all equal, but do not train on them."

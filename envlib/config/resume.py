@@ -6,8 +6,10 @@ from typing import Any
 from envlib.config.environment import BaseEnvConfig, mutable_keys
 from envlib.config.loading import find_config
 from envlib.config.run import RunConfig
+from envlib.data.fingerprints.digests import file_digest
 from envlib.runtime.model_fingerprints import folder_fingerprints, json_digest
 from envlib.runtime.pretrained import model_folder
+from envlib.runtime.user_code import module_file
 from envlib.storage.changes import Inputs, SettingRule, Severity
 from envlib.storage.history import History, run_settings
 from envlib.storage.moves import relocated
@@ -18,7 +20,15 @@ def run_inputs(config: RunConfig) -> Inputs:
     """Return what the trainer's results depend on. The model is also the KL reference and LoRA's base."""
     fingerprints = folder_fingerprints(model_folder(config.required_model()))
     settings = run_settings(config.model_dump(mode="json"))
-    return Inputs(settings=settings, contents={"model": json_digest(fingerprints)}, fingerprints=fingerprints)
+    inputs = Inputs(
+        settings=settings, contents={"model": json_digest(fingerprints)}, fingerprints=fingerprints
+    )
+    for path in config.trainer.user_functions().values():
+        source = path.rpartition(":")[0]
+        file = Path(source).expanduser().resolve() if source.endswith(".py") else module_file(source)
+        if file and file.is_file():
+            inputs.code[str(file)] = file_digest(file)
+    return inputs
 
 
 def run_rule(config: RunConfig, trained: bool) -> SettingRule:
@@ -28,7 +38,8 @@ def run_rule(config: RunConfig, trained: bool) -> SettingRule:
     and whatever only affects speed or memory are free.
     """
     trainer = config.trainer
-    objective = {"algorithm", "aggregation", "clip_low", "clip_high", "kl_coef"}
+    objective = {"algorithm", "aggregation", "clip_low", "clip_high", "kl_coef", "loss", "advantage"}
+    objective |= {"importance_sampling", "importance_low", "importance_high"}
     objective |= {"aggregation_constant"} if trainer.aggregation == "constant" else set()
     objective |= {"kl_estimator"} if trainer.kl_coef else set()
     fixed = {"model", "seed", "inference.kv_window"} | {f"trainer.{key}" for key in objective if trained}
@@ -37,6 +48,11 @@ def run_rule(config: RunConfig, trained: bool) -> SettingRule:
     def rule(key: str, was: Any, now: Any) -> Severity:
         if key == "env":  # the rollout store would wait for the tasks of an environment that is gone
             return "refused" if set(was) <= set(now) else "impossible"
+        if (
+            key in ("trainer.loss", "trainer.advantage")
+            and PurePath(was or "").name == PurePath(now or "").name
+        ):
+            return "free"  # the file has moved. If its contents differ, that counts as an edit of the code
         if key.startswith("env."):  # another file of the same name counts as an edit of the code
             return "free" if PurePath(was).name == PurePath(now).name else "refused"
         if key == "trainer.lora_rank" or (key.startswith("trainer.lora_") and trainer.lora_rank):

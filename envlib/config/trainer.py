@@ -9,6 +9,7 @@ from envlib.config.fields import AnyCase, Device, Dtype, Listed, Section, first_
 Algorithm = Literal["grpo", "rloo", "dr_grpo", "gspo", "cispo"]
 Aggregation = Literal["token", "episode", "constant"]
 Estimator = Literal["k1", "k2", "k3"]
+ImportanceSampling = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 _ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -41,6 +42,23 @@ class TrainerConfig(Section):
         description="`grpo`, `rloo`, `dr_grpo`, `gspo` or `cispo`. The last three set different defaults for "
         "[aggregation and clipping](architecture.md#objectives).",
     )
+    loss: str | None = Field(
+        None,
+        description="[Your own loss](algorithms.md#your-own-loss) in place of the algorithm's, as "
+        "`FILE.py:name` or `module:name`.",
+    )
+    advantage: str | None = Field(
+        None,
+        description="[Your own advantage function](algorithms.md#your-own-advantages) in place of the "
+        "algorithm's, written in the same way.",
+    )
+    importance_sampling: Annotated[ImportanceSampling, AnyCase] = Field(
+        "token_truncate",
+        description="The [off-policy correction](algorithms.md#importance-sampling): `token_truncate`, "
+        "`token_mask`, `sequence_truncate`, `sequence_mask` or `none`.",
+    )
+    importance_low: float = Field(0.0, ge=0, le=1, description="The lower bound of that correction's ratio.")
+    importance_high: float = Field(2.0, ge=1, description="The upper bound of that ratio.")
     aggregation: Annotated[Aggregation, AnyCase] = Field(
         "token",
         description="How token losses are averaged. `token` averages over all tokens. `episode` averages "
@@ -163,6 +181,10 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
+        if self.importance_sampling == "none" and (self.importance_low, self.importance_high) != (0, 2):
+            raise ValueError(
+                "importance_low and importance_high have no effect with `importance_sampling: none`"
+            )
         if self.ranks % self.tensor_parallel:
             raise ValueError(f"tensor_parallel must divide ranks ({self.ranks})")
         if self.ranks > 1 and self.optimizer != "adamw":
@@ -176,6 +198,10 @@ class TrainerConfig(Section):
         if self.updates_per_step > self.groups_per_step:
             raise ValueError(f"updates_per_step must be at most groups_per_step ({self.groups_per_step})")
         return self
+
+    def user_functions(self) -> dict[str, str]:
+        """Return the import paths of the user's own loss and advantage function, by their keys."""
+        return {key: path for key in ("loss", "advantage") if (path := getattr(self, key)) is not None}
 
     def compiles(self, gpu: bool, tree: bool, experts: bool) -> bool:
         """Return whether the trainer uses `torch.compile`.

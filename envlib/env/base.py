@@ -86,6 +86,25 @@ class BaseEnv:
         """
         raise DistaffError(f"{type(self).__name__} needs an `async def rollout(self, task, policy)`")
 
+    async def score_group(self, task: Any, episodes: list[Episode]) -> Sequence[Any]:
+        """Return the rewards of a task's episodes, if they depend on each other, as in a ranking or a vote.
+
+            async def score_group(self, task, episodes):
+                majority = statistics.mode(episode.answer for episode in episodes)
+                return [float(episode.answer == majority) for episode in episodes]
+
+        With this hook, `rollout` may return an `Episode` without a reward. An exception makes every episode
+        of the group an error. Evaluation calls the hook on a task's samples only if one has no reward.
+
+        Args:
+            task: One of the values from `tasks`.
+            episodes: The episodes that did not fail, with their `output`, `answer`, `reward` and `metrics`.
+
+        Returns:
+            For each episode a number, or a dict with the reward of each player.
+        """
+        raise NotImplementedError
+
     async def grade(self, task: Any, output: str) -> Episode:
         """Return the reward of a saved `output` for a task, without any shaping that training adds.
 
@@ -163,10 +182,11 @@ class BaseEnv:
         """
         if self.episode_runner.overrides("collect_trajectory"):
             return await self.episode_runner.collect_items(item)
-        return (await self.episode_runner.run_group(item)).group(), []
+        groups = [serialized.group() for serialized in await self.episode_runner.run_groups(item)]
+        return groups if len(groups) > 1 else groups[0], []
 
     async def evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Run the first `env.eval_tasks` held-out tasks greedily, and add the results to `eval_metrics`."""
+        """Run the first `env.eval_tasks` held-out tasks, and add the results to `eval_metrics`."""
         tasks, runner = self.cached_tasks("eval"), self.episode_runner
         if selected := [tasks[index] for index in range(min(len(tasks), self.config.eval_tasks))]:
             self.eval_metrics += (await runner.evaluate("evaluation", selected, runner.journal)).items()

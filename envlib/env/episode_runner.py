@@ -3,23 +3,26 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from envlib.env.evaluation import evaluate_tasks
+from envlib.env.evaluation import SAMPLE_STRIDE, evaluate_tasks
 from envlib.env.isolation.containment import contain, root_causes
 from envlib.env.isolation.crashes import CrashGuard, SetAside, task_label
 from envlib.env.isolation.task_copies import TaskCopier
+from envlib.env.rewards import Played, check_players, groups_of, shaping_of, with_scores, with_weighted_parts
 from envlib.env.scored_items import Item, group_of_items
 from envlib.env.timeouts import time_limit
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.redaction import redact
+from envlib.runtime.warn_once import warn_once
 from envlib.storage.journal import Journal
-from envlib.types.episode import Episode, RecordedTrace
+from envlib.types.episode import Episode
 from envlib.types.group import ScoredDataGroup
 from envlib.types.plain import plain_json, plain_reward, plain_text
 from envlib.types.serialization import SerializedGroup
@@ -85,13 +88,13 @@ class EpisodeRunner:
         async with time_limit(0 if limited_per_episode else self.env.config.worker_timeout):
             if self.overrides("collect_trajectories") or self.overrides("collect_trajectory"):
                 return await contain(lambda: self.env.collect_trajectories(self.copy_task(item)))
-            return await self.run_group(item), []  # no hook needs its arrays turned into lists
+            return await self.run_groups(item), []  # no hook needs its arrays turned into lists
 
-    async def run_group(self, task: Any) -> SerializedGroup:
-        """A group of training episodes, from the `rollout` hook."""
+    async def run_groups(self, task: Any) -> list[SerializedGroup]:
+        """The training episodes of the `rollout` hook, as one group for each player."""
         members = range(self.env.config.group_size)
-        episodes = await asyncio.gather(*(self._record(task, member, training=True) for member in members))
-        return SerializedGroup.from_recorded(episodes, self.env.config.temperature)
+        played = await asyncio.gather(*(self._record(task, member, training=True) for member in members))
+        return groups_of(await self._score(task, played), self.env.config)
 
     async def collect_items(self, item: Item) -> tuple[ScoredDataGroup, list[Item]]:
         """A group of sequences from the `collect_trajectory` hook, and their backlogs."""
@@ -113,31 +116,40 @@ class EpisodeRunner:
 
     async def run_episode(self, task: Any, member: int, training: bool) -> Episode:
         """One episode with its traces. `member` is its index in its group, which decides its seed."""
-        episode, traces = await self._record(task, member, training)
-        return dataclasses.replace(episode, traces=[recorded.trace() for recorded in traces])
+        episode, by_player = await self._record(task, member, training)
+        traces = [recorded.trace() for sequences in by_player.values() for recorded in sequences]
+        return dataclasses.replace(episode, traces=traces)
 
     async def grade(self, task: Any, output: str) -> Episode:
         """The result of the `grade` hook for a saved output. A failure is an episode with an error."""
 
         async def grade() -> Episode:
-            return _checked("grade", await self.env.grade(self.copy_task(task), output))
+            return self._checked("grade", await self.env.grade(self.copy_task(task), output))
 
         result = await self.attempt(grade)
         return Episode(error=result) if isinstance(result, str) else result
 
     async def evaluate(self, title: str, tasks: Sequence[Any], journal: Journal | None) -> dict[str, float]:
-        """Run each task once, greedily, and return the mean metrics. `title` names the progress bar."""
+        """Sample each task `env.eval_samples` times, and return the metrics. `title` is for display."""
 
-        async def run(task: Any, index: int) -> Episode:
+        async def run(task: Any, member: int) -> Episode:
             try:
-                async with self.guarded(partial(task_label, task, "held-out", index)):
-                    return await self.run_episode(task, index, training=False)
+                async with self.guarded(partial(task_label, task, "held-out", member % SAMPLE_STRIDE)):
+                    return await self.run_episode(task, member, training=False)
             except SetAside as error:
                 return Episode(error=self.describe_error(error))
 
-        serving = current_ticket.get().version is not None
+        async def score(task: Any, episodes: list[Episode]) -> list[Episode]:
+            return [episode for episode, _ in await self._score(task, [Played(e, {}) for e in episodes])]
+
+        config, serving = self.env.config, current_ticket.get().version is not None
+        if not config.eval_temperature and (config.eval_samples > 1 or config.eval_top_p != 1):
+            warn_once(
+                "evaluation is greedy, so env.eval_samples and env.eval_top_p need an env.eval_temperature"
+            )
+        options = {"samples": config.eval_samples, "pass_reward": config.pass_reward, "score_group": score}
         return await evaluate_tasks(
-            title, tasks, run, self.env.config.max_error_share, journal, logged=not serving
+            title, tasks, run, config.max_error_share, journal, not serving, **options
         )
 
     async def attempt(self, work: Callable[[], Awaitable[T]]) -> T | str:
@@ -171,7 +183,23 @@ class EpisodeRunner:
     async def _call_log_hook(self) -> None:
         await self.env.wandb_log({})
 
-    async def _record(self, task: Any, member: int, training: bool) -> tuple[Episode, list[RecordedTrace]]:
+    async def _score(self, task: Any, played: list[Played]) -> list[Played]:
+        """Give the episodes that did not fail the rewards of the `score_group` hook, if there is one."""
+        finished = [entry for entry in played if entry.episode.error is None]
+        if not finished or not self.overrides("score_group"):
+            return played
+
+        async def score() -> list[Played]:
+            scores = await self.env.score_group(self.copy_task(task), [episode for episode, _ in finished])
+            return with_scores(finished, scores)
+
+        result = await self.attempt(score)
+        scored = (
+            itertools.repeat(Played(Episode(error=result), {})) if isinstance(result, str) else iter(result)
+        )
+        return [next(scored) if entry.episode.error is None else entry for entry in played]
+
+    async def _record(self, task: Any, member: int, training: bool) -> Played:
         """An episode, and the token sequences to train on."""
         env, ticket = self.env, current_ticket.get()
         seed = f"{ticket.seed}/{ticket.number}/{member}"
@@ -185,28 +213,38 @@ class EpisodeRunner:
             routing_key=ticket.routing_key if training else seed,
         )
 
-        async def rollout() -> Episode:
-            episode = _checked("rollout", await env.rollout(self.copy_task(task), policy))
-            traces = policy.recorded
-            if episode.error is None and not traces:
-                raise DistaffError("rollout gave a reward without calling the policy")
-            last = traces[-1].messages[-1]["content"] if traces else None
-            return dataclasses.replace(episode, output=last) if episode.output is None else episode
+        async def rollout() -> Played:
+            episode = self._checked("rollout", await env.rollout(self.copy_task(task), policy))
+            if episode.output is None:
+                episode = dataclasses.replace(episode, output=plain_json(policy.last_text))
+            if episode.error is not None:
+                return Played(episode, {})
+            traces = {name: player.recorded for name, player in policy.players.items() if player.recorded}
+            if not traces:
+                raise DistaffError(
+                    "rollout gave a reward without calling the policy, or with `train=False` only"
+                )
+            check_players(episode, traces)
+            return Played(episode, traces if training else {})
 
-        result = await self.attempt(rollout)
-        if isinstance(result, str):
-            return Episode(error=result), []
-        return result, policy.recorded if training else []
+        try:
+            result = await self.attempt(rollout)
+        finally:
+            policy.players.clear()  # ends a reference cycle, which would keep the tokens in memory
+        return Played(Episode(error=result), {}) if isinstance(result, str) else result
 
-
-def _checked(hook: str, episode: object) -> Episode:
-    """Return a hook's episode with plain values that the author's code cannot change afterwards."""
-    if not isinstance(episode, Episode):
-        raise DistaffError(f"{hook} must return Episode(reward=...), but returned {episode!r:.60}")
-    return dataclasses.replace(
-        episode,
-        error=episode.error and redact(episode.error),
-        metrics=dict(episode.metrics),
-        output=plain_json(episode.output),
-        answer=plain_json(episode.answer),
-    )
+    def _checked(self, hook: str, episode: object) -> Episode:
+        """Return a hook's episode with plain values that the author's code cannot change afterwards."""
+        if not isinstance(episode, Episode):
+            raise DistaffError(f"{hook} must return Episode(reward=...), but returned {episode!r:.60}")
+        may_wait = hook == "rollout" and self.overrides("score_group")
+        if episode.reward is None and episode.error is None and not may_wait:
+            raise ValueError(f"{hook} returned an episode with neither a reward nor an error")
+        episode = dataclasses.replace(
+            episode,
+            error=episode.error and redact(episode.error),
+            metrics=dict(episode.metrics),
+            output=plain_json(episode.output),
+            answer=plain_json(episode.answer),
+        )
+        return with_weighted_parts(episode, shaping_of(self.env.config).weights)

@@ -1,6 +1,8 @@
-"""Running each held-out task once, greedily, and saving the predictions as they arrive."""
+"""Sampling the held-out tasks, computing their metrics, and saving the predictions as they arrive."""
 
 import asyncio
+import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -14,6 +16,16 @@ from envlib.runtime.warn_once import warn_once
 from envlib.storage.journal import Journal
 from envlib.types.episode import Episode
 from envlib.types.group import mean_metrics
+from envlib.types.plain import plain_reward
+
+SAMPLE_STRIDE = 2**32
+"""Sample s of the task with index i is the member `i + s * SAMPLE_STRIDE`, which decides its seed."""
+SAMPLE_FORMAT = 3
+"""The format of a prediction that is not a task's first sample, which an older release would take it for."""
+
+ScoreGroup = Callable[[Any, list[Episode]], Awaitable[list[Episode]]]
+Scored = dict[int, dict[int, Episode]]
+"""The scored episodes by the index of their task, and then by the number of their sample."""
 
 
 def task_id(task: Any, index: int) -> Any:
@@ -31,43 +43,79 @@ async def evaluate_tasks(
     max_error_share: float,
     journal: Journal | None,
     logged: bool,
+    *,
+    samples: int = 1,
+    pass_reward: float = 1.0,
+    score_group: ScoreGroup | None = None,
 ) -> dict[str, float]:
-    """Run the tasks concurrently, and return their mean reward and metrics.
+    """Run each task `samples` times, concurrently, and return the metrics.
 
-    A task whose prediction is in the journal is skipped. Failed tasks are not saved, so they are run again.
+    A sample whose prediction is in the journal is skipped. Failed ones are not saved, so they are run again.
+    `score_group` gets a task's episodes if one of them has neither a reward nor an error.
     """
-    scored = _saved_episodes(journal, tasks) if journal else {}
+    scored = _saved_episodes(journal, tasks, samples) if journal else defaultdict(dict)
     errors: list[str] = []
+    total, what = len(tasks) * samples, "held-out tasks" if samples == 1 else "held-out episodes"
 
     async def run_task(index: int, progress: Any) -> None:
-        episode = await run_episode(tasks[index], index)
-        if episode.error is not None:
-            errors.append(episode.error)
-            # The share of errors can only grow, so stop now instead of spending hours on the other tasks.
-            check_errors("held-out tasks", len(tasks) - len(errors), errors, max_error_share)
-        else:
-            scored[index] = episode
+        task, missing = tasks[index], [n for n in range(samples) if n not in scored[index]]
+        episodes = await asyncio.gather(*(run_episode(task, index + n * SAMPLE_STRIDE) for n in missing))
+        if score_group and any(episode.reward is None and episode.error is None for episode in episodes):
+            episodes = await score_group(task, episodes)
+        for number, episode in zip(missing, episodes, strict=True):
+            if episode.error is not None:
+                errors.append(episode.error)
+                continue
+            scored[index][number] = episode
             if journal:
-                entry = {"id": task_id(tasks[index], index), "place": index}
+                entry = {"id": task_id(task, index), "place": index}
+                entry |= {"format": SAMPLE_FORMAT, "sample": number} if number else {}
                 journal.add(entry | {"output": episode.output, "answer": episode.answer} | scores(episode))
+        # The share of errors can only grow, so stop now instead of spending hours on the other tasks.
+        check_errors(what, total - len(errors), errors, max_error_share)
         progress.update()
 
-    with progress_bar(title, "tasks", len(tasks), len(scored), logged) as progress:
+    pending = [index for index in range(len(tasks)) if len(scored[index]) < samples]
+    with progress_bar(title, "tasks", len(tasks), len(tasks) - len(pending), logged) as progress:
         try:
             async with asyncio.TaskGroup() as jobs:
-                for index in sorted(set(range(len(tasks))) - scored.keys()):
+                for index in pending:
                     jobs.create_task(run_task(index, progress))
         except* Exception as failures:
             raise failures.exceptions[0] from None
-    if not scored:
-        raise DistaffError(f"all {len(tasks)} held-out tasks failed. The first error: {errors[0]}")
-    rewards = [episode.reward or 0.0 for episode in scored.values()]
-    # If all rewards are equal, a standard error of 0 would claim a certainty that a sample cannot give.
-    stderr = {"reward_stderr": stdev(rewards) / len(rewards) ** 0.5} if len(set(rewards)) > 1 else {}
-    metrics = mean_metrics(episode.metrics for episode in scored.values())
-    for name in metrics.keys() & {"reward", "tasks", "errors"}:
+    by_task = [list(episodes.values()) for episodes in scored.values() if episodes]
+    if not by_task:
+        raise DistaffError(f"all {total} {what} failed. The first error: {errors[0]}")
+    return _metrics(by_task, samples, pass_reward, len(errors))
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """Return the unbiased estimate of the chance that at least one of k samples passes.
+
+    Chen et al. (2021), "Evaluating Large Language Models Trained on Code", arXiv:2107.03374.
+    """
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _metrics(by_task: list[list[Episode]], samples: int, pass_reward: float, errors: int) -> dict[str, float]:
+    rewards = [[episode.reward or 0.0 for episode in episodes] for episodes in by_task]
+    own = {"reward": fmean(reward for task in rewards for reward in task)}
+    own |= _stderr("reward_stderr", list(map(fmean, rewards)))
+    counts = [(len(task), sum(reward >= pass_reward for reward in task)) for task in rewards]
+    for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}) if samples > 1 else []:
+        # A failed episode is neither a pass nor a fail, so a task with fewer than k others has no estimate.
+        if estimates := [pass_at_k(count, passed, k) for count, passed in counts if count >= k]:
+            own |= {f"pass@{k}": fmean(estimates)} | _stderr(f"stderr_pass@{k}", estimates)
+    own |= {"tasks": len(by_task), "errors": errors}
+    metrics = mean_metrics(episode.metrics for episodes in by_task for episode in episodes)
+    for name in metrics.keys() & own.keys():
         warn_once(f"the episodes' metric '{name}' is left out, because Distaff logs its own. Rename it")
-    return metrics | {"reward": fmean(rewards)} | stderr | {"tasks": len(scored), "errors": len(errors)}
+    return metrics | own
+
+
+def _stderr(name: str, values: list[float]) -> dict[str, float]:
+    """The standard error over tasks. If all are equal, 0 would claim a certainty that no sample gives."""
+    return {name: stdev(values) / len(values) ** 0.5} if len(set(values)) > 1 else {}
 
 
 def scores(episode: Episode) -> dict[str, Any]:
@@ -76,12 +124,12 @@ def scores(episode: Episode) -> dict[str, Any]:
     return {"reward": float(episode.reward or 0.0), "metrics": metrics}
 
 
-def _saved_episodes(journal: Journal, tasks: Sequence[Any]) -> dict[int, Episode]:
-    saved = {}
+def _saved_episodes(journal: Journal, tasks: Sequence[Any], samples: int) -> Scored:
+    saved: Scored = defaultdict(dict)
     for entry in journal.entries():
         try:
-            if (index := entry["place"]) < len(tasks):
-                saved[index] = Episode(reward=entry["reward"], metrics=entry["metrics"])
+            if (index := entry["place"]) < len(tasks) and (number := entry.get("sample", 0)) < samples:
+                saved[index][number] = Episode(reward=plain_reward(entry["reward"]), metrics=entry["metrics"])
                 # The first release saved the index in place of an id that was a NumPy integer.
                 if entry["id"] not in (task_id(tasks[index], index), index):
                     raise DistaffError(f"{journal.path} has predictions for other tasks. Name another file")

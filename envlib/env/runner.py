@@ -111,7 +111,9 @@ class EnvRunner:
 
         With `data=False`, the data is left out, so the tasks need not be loaded yet.
         """
-        values, mutable = public_settings(self.env.config), mutable_keys(self.env.config) | {"eval_tasks"}
+        values, mutable = public_settings(self.env.config), mutable_keys(self.env.config)
+        mutable |= {"eval_tasks", "eval_samples", "pass_reward"}  # these only select among saved results
+        mutable |= {"eval_temperature", "eval_top_p"} if command == "process" else set()
         fixed = {f"env.{key}": values[key] for key in values if key not in mutable}
         model = self.env.server.model
         fixed |= {"model": model.source, "adapter": model.name if model.is_adapter else None}

@@ -1,11 +1,12 @@
 """`Policy`: the model as one episode sees it."""
 
+import copy
 import random
 import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from envlib.clients.inference import InferenceClient
 from envlib.config import BaseEnvConfig
@@ -55,12 +56,37 @@ class Policy:
         routing_key: str = "",
     ) -> None:
         self.training = training
-        """False in evaluation, where sampling is greedy and a reward should be unshaped."""
+        """False in evaluation, where sampling is greedy by default, and a reward should be unshaped."""
         self._client, self._tokenizer, self._config, self._version = client, tokenizer, config, version
         self._seeds, self._routing_key = random.Random(seed), routing_key
         self._replies = ReplyHistory(tokenizer)
         self.recorded: list[RecordedTrace] = []
         """The sequences that `traces` returns, stored as arrays."""
+        self._seed = seed
+        self.players: dict[str, Self] = {"": self}
+        """The episode's policies by the names that `agent` gave them. The original has the empty name."""
+        self.last_text: str | None = None
+        """For the original policy, the last completion of any player that is not an untrained call."""
+
+    def agent(self, name: str) -> Self:
+        """Return the policy of one player. Its completions are trained with that player's reward.
+
+            move = await policy.agent("white").chat(board)
+            ...
+            return Episode(rewards={"white": 1.0, "black": -1.0})
+
+        Every player is the same model. Each name has its own baseline, as its episodes form their own group.
+        """
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"a player's name must be a text that is not empty, but is {name!r:.60}")
+        if name not in self.players:
+            player = self.players[name] = copy.copy(self)
+            vars(player).update(
+                recorded=[],
+                _replies=ReplyHistory(self._tokenizer),
+                _seeds=random.Random(f"{self._seed}/{name}"),
+            )
+        return self.players[name]
 
     async def chat(
         self,
@@ -70,6 +96,7 @@ class Policy:
         stop: str | Sequence[str] = (),
         prefill: str = "",
         tools: Sequence[Tool] = (),
+        train: bool = True,
     ) -> Completion:
         """Apply the model's chat template to the messages, and sample the assistant's completion.
 
@@ -84,6 +111,7 @@ class Policy:
                 completion's `text`. Control tokens in it are real ones.
             tools: OpenAI function schemas, or functions with type hints and Google-style docstrings. The
                 model's calls are returned in `tool_calls`, and running them is up to the caller.
+            train: Pass false for a call that is not trained on, such as an opponent's or a simulated user's.
 
         Raises:
             PromptTooLong: If the prompt leaves no room for a completion.
@@ -108,11 +136,17 @@ class Policy:
             self._replies.add(prefill, completion)
         text = prefill + completion.text
         content, calls = parse_tool_calls(text) if tools else (text, [])
-        self._record(chat, text, completion)
+        if train:
+            self._record(chat, text, completion)
         return replace(completion, content=content, tool_calls=calls)
 
     async def complete(
-        self, prompt: str | Sequence[int], *, max_tokens: int | None = None, stop: str | Sequence[str] = ()
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        train: bool = True,
     ) -> Completion:
         """Sample a continuation of a prompt, without a chat template.
 
@@ -122,6 +156,7 @@ class Policy:
                 previous call's `prompt_ids + token_ids` continue its training sequence.
             max_tokens: The most tokens to sample. The default is `env.max_tokens`.
             stop: One or more strings that end the completion.
+            train: Pass false for a call that is not trained on.
 
         Raises:
             PromptTooLong: If the prompt leaves no room for a completion.
@@ -138,7 +173,8 @@ class Policy:
         if self._tokenizer is not None:  # a server that takes only text adds BOS itself
             text = text.removeprefix(decode(self._tokenizer, usual_special_tokens(self._tokenizer)[0]))
         completion = await self._sample(ids, {"prompt": text}, max_tokens, stop)
-        self._record([{"role": "user", "content": decoded}], completion.text, completion)
+        if train:
+            self._record([{"role": "user", "content": decoded}], completion.text, completion)
         return completion
 
     def endpoint(self) -> AbstractAsyncContextManager[str]:
@@ -162,6 +198,7 @@ class Policy:
         if not self.training:
             self.recorded.clear()  # evaluation trains nothing, and a document may have a million tokens
         record_call(self.recorded, [*prompt, {"role": "assistant", "content": text}], completion)
+        self.players.get("", self).last_text = text
 
     async def _sample(
         self, ids: list[int], as_text: dict[str, Any], max_tokens: int | None, stop: str | Sequence[str]
@@ -173,7 +210,8 @@ class Policy:
         completion = await self._client.generate(
             ids,
             max_tokens=self._config.max_tokens if max_tokens is None else max_tokens,
-            temperature=self._config.temperature if self.training else 0.0,
+            temperature=self._config.temperature if self.training else self._config.eval_temperature or 0.0,
+            top_p=1.0 if self.training else self._config.eval_top_p or 1.0,
             seed=self._seeds.getrandbits(62),
             stop=stops,
             stop_ids=[number for number, token in added.items() if token.special and token.content in stops],

@@ -1,16 +1,62 @@
-"""Finding the user's own source files, as opposed to those of Python, installed packages and Distaff."""
+"""Importing the user's own code, and telling its files from those of Python, packages and Distaff."""
 
 import ast
+import importlib
+import importlib.util
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from envlib.runtime.errors import DistaffError, first_line
 
 _ROOT = Path(__file__).resolve().parents[2]
 _LIBRARIES = [
     Path(sysconfig.get_path("stdlib")).resolve(),
     *(_ROOT / package for package in ("distaff", "envlib", "modellib", "server", "trainer")),
 ]
+
+
+def import_source(source: str, prefix: str) -> ModuleType:
+    """Import a module by its name, or run a `.py` file as a module that is called `prefix` plus its stem.
+
+    The user's other files become importable, but cannot shadow Distaff's `server` or `trainer`.
+    """
+    path = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    if path is None:
+        return importlib.import_module(source)
+    spec = importlib.util.spec_from_file_location(prefix + path.stem, path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def import_function(path: str, key: str) -> Callable[..., Any]:
+    """Import the function that `FILE.py:name` or `module:name` names. `key` is the setting, for messages."""
+    source, _, name = path.rpartition(":")
+    if not source or not name.isidentifier():
+        raise DistaffError(f"{key} must be FILE.py:name or module:name, but is '{path}'")
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
+        raise DistaffError(f"{key}: there is no file '{source}' (looked from {Path.cwd()})")
+    try:
+        module = import_source(source, "distaff_user_")
+    except Exception as error:  # the user's code can raise anything
+        raise DistaffError(
+            f"{key}: {source} failed to import: {type(error).__name__}: {first_line(error)}"
+        ) from None
+    if not callable(function := getattr(module, name, None)):
+        own = [
+            n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
+        ]
+        raise DistaffError(
+            f"{key}: {source} has no function '{name}'. It defines: {', '.join(own) or 'none'}"
+        )
+    return function
 
 
 def is_library_file(path: Path) -> bool:

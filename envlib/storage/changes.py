@@ -102,7 +102,7 @@ def compare(old: Inputs, new: Inputs, rule: SettingRule) -> list[Change]:
         changes.append(Change("split", old.split, new.split, "refused", text))
     edits = list(_differences(old.code, new.code)) if old.code and new.code else []
     for name, before, after in edits:
-        text = f"the environment's code changed ({name}), so earlier rewards may not be comparable"
+        text = f"the code changed ({name}), so earlier results may not be comparable"
         changes.append(Change(name, before, after, "reported", text))
     if old.data and new.data:
         changes += _data_changes(old.data, new.data, edited=bool(edits))

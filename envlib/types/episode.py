@@ -2,8 +2,10 @@
 
 import array
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -152,6 +154,9 @@ class RecordedTrace:
         self.truncated |= call.finish_reason == "length"
         return True
 
+    def sampled_tokens(self) -> int:
+        return len(self._logprobs)
+
     def lacks_logprobs(self) -> bool:
         """Whether the server returned only text, so that every log-probability is NaN."""
         return bool(np.isnan(self._logprobs).all())
@@ -201,12 +206,16 @@ class Episode:
     `BaseEnv.rollout` returns one. Distaff adds the traces from the policy's own record of the calls.
 
         Episode(reward=1.0, metrics={"turns": 3}, answer="42")
+        Episode(parts={"correct": 1.0, "format": 0.2})
+        Episode(rewards={"white": 1.0, "black": -1.0})
         Episode(error="JudgeDown: the judge returned status 503")
 
-    A number may be of any real type, including a NumPy array or a torch tensor with one element.
+    A number may be of any real type, including a NumPy array or a torch tensor with one element. `Episode()`
+    leaves the reward to `BaseEnv.score_group`.
 
     Raises:
-        ValueError: Unless exactly one of `reward` and `error` is given, or if the reward is no finite number.
+        ValueError: If more than one of `reward`, `parts`, `rewards` and `error` is given, or if a reward is
+            not a finite number.
     """
 
     reward: float | None = None
@@ -221,13 +230,25 @@ class Episode:
     """The answer that the grader extracted from the output, for people to read."""
     traces: list[Trace] = field(default_factory=list)
     """The training sequences. `rollout` leaves this empty."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The named parts of the reward, which is their sum under `env.shaping.weights`. Each is also logged."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The reward of each player, by the name that it has in `Policy.agent`. `reward` is then their mean."""
 
     def __post_init__(self) -> None:
-        if (self.reward is None) == (self.error is None):
+        reward = None if self.reward is None else plain_reward(self.reward)
+        for name, combine in [("parts", math.fsum), ("rewards", fmean)]:
+            if given := getattr(self, name):
+                values = {plain_text(key): plain_reward(value) for key, value in dict(given).items()}
+                # A copy of an episode is given the reward that the original has derived.
+                if (self.parts and self.rewards) or reward not in (None, combine(values.values())):
+                    raise ValueError("an episode has one of reward, parts and rewards, but not several")
+                reward = plain_reward(combine(values.values()))
+                object.__setattr__(self, name, values)
+        if reward is not None and self.error is not None:
             raise ValueError("an episode has a reward or an error: give exactly one")
-        if self.error is None:
-            object.__setattr__(self, "reward", plain_reward(self.reward))
-        else:
+        object.__setattr__(self, "reward", reward)
+        if self.error is not None:
             object.__setattr__(self, "error", plain_text(self.error))
         metrics = plain_metrics(self.metrics)
         # A dict that needs no conversion is kept, because the author may still add to it.

@@ -214,7 +214,7 @@ async def test_predictions_are_reused_only_for_the_same_tasks_and_weights(server
     assert [await sampled(), await sampled(eval_tasks=6), await sampled()] == [(4, 1), (2, 1), (0, 1)]
     Path(f"{project.helper}.py").write_text("REWARD = 0.5")
     assert [await sampled(), await sampled()] == [(0, 1), (0, 1)]
-    assert caplog.text.count("after its line 6 the environment's code changed") == 2
+    assert caplog.text.count("after its line 6 the code changed") == 2
     project.write_code(f"{ROWS}[::-1]")
     assert await sampled() == (4, 2)
     save_tiny("model", seed=1)

@@ -1,8 +1,9 @@
 """Advantage estimators. Each compares the rewards of the episodes that were sampled for one task."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 
@@ -12,10 +13,14 @@ class AdvantageInputs:
 
     rewards: Tensor
     """[episodes] in float64. An episode appears once, however many training samples it has."""
+    lengths: Tensor = field(default_factory=lambda: torch.zeros(0))
+    """[episodes]: the number of trained tokens, over all of the episode's samples."""
+    truncated: Tensor = field(default_factory=lambda: torch.zeros(0))
+    """[episodes]: whether the token limit truncated one of the episode's completions."""
 
 
-AdvantageFn = Callable[[AdvantageInputs], Tensor]
-"""Takes a group and returns [episodes]: one advantage for each episode."""
+AdvantageFn = Callable[[AdvantageInputs], Tensor | Sequence[Tensor]]
+"""Takes a group, and returns for each episode one advantage, or one for each of its trained tokens."""
 
 
 def grpo_advantage(group: AdvantageInputs) -> Tensor:

@@ -36,6 +36,9 @@ class LossInputs:
     """The ratio is clipped to the range from `1 - clip_low` to `1 + clip_high`."""
     ref_logprobs: Tensor | None = None
     """Under the reference model, if there is one. The trainer adds the KL penalty, so a loss need not."""
+    importance_weights: Tensor | None = None
+    """The configured off-policy correction, by which a loss should multiply each token. The trainer always
+    gives it. The default is the token's ratio of old to rollout probability, capped at `IMPORTANCE_CAP`."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def ppo(inputs: LossInputs) -> LossOutputs:
     Schulman et al. (2017), "Proximal Policy Optimization Algorithms", arXiv:1707.06347. The dual clip is
     from Ye et al. (2020), "Mastering Complex Control in MOBA Games", arXiv:1912.09729.
     """
-    return LossOutputs(policy_loss(*_arguments(inputs)), _surrogate_is_clipped(inputs))
+    return LossOutputs(policy_loss(*_arguments(inputs)) * _weights(inputs), _surrogate_is_clipped(inputs))
 
 
 def gspo(inputs: LossInputs) -> LossOutputs:
@@ -65,7 +68,7 @@ def gspo(inputs: LossInputs) -> LossOutputs:
 
     Zheng et al. (2025), "Group Sequence Policy Optimization", arXiv:2507.18071.
     """
-    loss = gspo_loss(*_arguments(inputs), inputs.sample_index)
+    loss = gspo_loss(*_arguments(inputs), inputs.sample_index) * _weights(inputs)
     return LossOutputs(loss, _surrogate_is_clipped(inputs, inputs.sample_index))
 
 
@@ -75,7 +78,7 @@ def cispo(inputs: LossInputs) -> LossOutputs:
     MiniMax (2025), "MiniMax-M1", arXiv:2506.13585.
     """
     above, below = _outside_clip_range(inputs)
-    return LossOutputs(cispo_loss(*_arguments(inputs)), above | below)
+    return LossOutputs(cispo_loss(*_arguments(inputs)) * _weights(inputs), above | below)
 
 
 def policy_loss(
@@ -148,9 +151,15 @@ def kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: Estimator) -> Tensor:
 
 
 def _arguments(inputs: LossInputs) -> tuple[Tensor, Tensor, Tensor, Tensor, float, float]:
-    """Return the leading arguments of `policy_loss`, `gspo_loss` and `cispo_loss`."""
-    logprobs = inputs.logprobs, inputs.old_logprobs, inputs.rollout_logprobs
+    """Return the leading arguments of `policy_loss`, `gspo_loss` and `cispo_loss`, for a weight of 1."""
+    logprobs = inputs.logprobs, inputs.old_logprobs, inputs.old_logprobs
     return *logprobs, inputs.advantages, inputs.clip_low, inputs.clip_high
+
+
+def _weights(inputs: LossInputs) -> Tensor:
+    if inputs.importance_weights is None:
+        return _importance_weight(inputs.old_logprobs, inputs.rollout_logprobs)
+    return inputs.importance_weights
 
 
 def _clipped_surrogate(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:

@@ -14,8 +14,11 @@ from envlib.types.group import ScoredDataGroup
 from envlib.types.prefixes import shared_length
 from envlib.types.routed_experts import RoutedExperts, deserialize_routed_experts
 from envlib.types.serialization import AnyGroup, SerializedGroup, as_serialized
+from trainer.algorithms.advantages import AdvantageFn, AdvantageInputs
 from trainer.algorithms.aggregation import token_weights
-from trainer.algorithms.registry import advantages
+from trainer.algorithms.registry import shipped
+
+Advantage = float | NDArray[np.floating[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +38,7 @@ class TrainingSample:
     versions: NDArray[np.signedinteger[Any]]
     """The weight version that sampled the token."""
     temperature: float
-    advantage: float | NDArray[np.floating[Any]]
+    advantage: Advantage
     """One number for the whole sample, or one for each trained token."""
     weight: float
     """The weight of each trained token in the loss, as `token_weights` computes it."""
@@ -51,20 +54,21 @@ def training_samples(
     aggregation: Aggregation,
     routing_replay: bool = False,
     constant: float = 1,
+    advantage: AdvantageFn | None = None,
 ) -> list[TrainingSample]:
     """Build the samples of one optimizer update.
 
     Advantages are computed over each group's episodes, and every sample gets its episode's advantage.
+    `advantage` replaces the algorithm's own function.
     """
     samples, episode_indices = [], []
     episode_index: dict[tuple[int, int], int] = {}
     for group_index, serialized in enumerate(map(as_serialized, groups)):
         group = serialized.metadata
-        rewards = group.rewards()
-        advantage = dict(zip(rewards, advantages(list(rewards.values()), algorithm).tolist(), strict=True))
+        advantages = _advantages(serialized, advantage or shipped(algorithm).advantage)
         experts = deserialize_routed_experts(group.routes) if routing_replay and group.routes else None
         for index, episode in enumerate(group.episode_indices()):
-            sample = _sample(serialized, index, advantage[episode])
+            sample = _sample(serialized, index, advantages[index])
             samples.append(_with_routed_experts(sample, experts[index] if experts else None))
             episode_indices.append(episode_index.setdefault((group_index, episode), len(episode_index)))
     lengths = torch.tensor([len(sample.loss_positions) for sample in samples])
@@ -90,7 +94,25 @@ def shared_inputs(first: TrainingSample, second: TrainingSample) -> int:
     return shared if same_experts == len(left) == len(right) else same_experts
 
 
-def _sample(serialized: SerializedGroup, index: int, advantage: float) -> TrainingSample:
+def _advantages(serialized: SerializedGroup, function: AdvantageFn) -> list[Advantage]:
+    """Return the advantage of each sample. An episode's array of advantages is dealt out in sample order."""
+    group = serialized.metadata
+    rewards, truncated = group.rewards(), group.truncated_episodes()
+    lengths, spans = dict.fromkeys(rewards, 0), []
+    for episode, mask in zip(group.episode_indices(), serialized.arrays["masks"], strict=True):
+        start = lengths[episode]
+        lengths[episode] += int(np.count_nonzero(mask != NO_LOSS))
+        spans.append((episode, slice(start, lengths[episode])))
+    inputs = AdvantageInputs(
+        torch.tensor(list(rewards.values()), dtype=torch.float64),
+        torch.tensor(list(lengths.values())),
+        torch.tensor([episode in truncated for episode in rewards]),
+    )
+    values = dict(zip(rewards, function(inputs), strict=True))
+    return [values[n][span].numpy() if values[n].ndim else float(values[n]) for n, span in spans]
+
+
+def _sample(serialized: SerializedGroup, index: int, advantage: Advantage) -> TrainingSample:
     group, arrays = serialized.metadata, serialized.arrays
     tokens, trained = arrays["tokens"][index], np.flatnonzero(arrays["masks"][index] != NO_LOSS)
 

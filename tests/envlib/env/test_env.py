@@ -122,9 +122,8 @@ async def test_a_failure_is_a_counted_error_and_never_a_reward(inference_url, fa
 
 
 def test_an_episode_has_a_reward_or_an_error():
-    for both_or_neither in ({}, {"reward": 0.0, "error": "Crash: x"}):
-        with pytest.raises(ValueError, match="exactly one"):
-            Episode(**both_or_neither)
+    with pytest.raises(ValueError, match="exactly one"):
+        Episode(reward=0.0, error="Crash: x")
 
 
 async def test_a_completion_gets_what_is_left_of_the_context(inference_url):

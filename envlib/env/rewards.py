@@ -1,0 +1,99 @@
+"""From finished episodes to groups: weighted reward parts, shaping, and one group for each player."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from envlib.config import BaseEnvConfig, Shaping
+from envlib.runtime.errors import DistaffError
+from envlib.types.episode import Episode, RecordedTrace
+from envlib.types.serialization import SerializedGroup
+
+
+class Played(NamedTuple):
+    """An episode with the training sequences of each player. The policy itself is the player `""`."""
+
+    episode: Episode
+    traces: dict[str, list[RecordedTrace]]
+
+
+def shaping_of(config: BaseEnvConfig) -> Shaping:
+    """Return `env.shaping`, or the defaults if an environment's config has a key of its own by that name."""
+    return config.shaping if isinstance(config.shaping, Shaping) else Shaping()
+
+
+def with_weighted_parts(episode: Episode, weights: Mapping[str, float]) -> Episode:
+    """Give an episode the weighted sum of its reward's parts, and log each part and each player's reward."""
+    if episode.error is not None or not (episode.parts or episode.rewards or weights):
+        return episode
+    if missing := sorted(weights.keys() - episode.parts.keys()):
+        raise DistaffError(
+            f"env.shaping.weights names '{missing[0]}', but the episode's parts are {sorted(episode.parts)}"
+        )
+    logged = {f"reward/{name}": value for name, value in (episode.parts | episode.rewards).items()}
+    if not episode.parts:
+        return replace(episode, metrics=episode.metrics | logged)
+    reward = sum(weights.get(name, 1.0) * value for name, value in episode.parts.items())
+    return replace(episode, reward=reward, parts={}, metrics=episode.metrics | logged)
+
+
+def check_players(episode: Episode, traces: Mapping[str, Sequence[RecordedTrace]]) -> None:
+    """Raise a `DistaffError` if a player has made calls that no reward applies to."""
+    if episode.rewards and (unrewarded := sorted(traces.keys() - episode.rewards.keys())):
+        caller = f"the player '{unrewarded[0]}'" if unrewarded[0] else "the policy itself"
+        raise DistaffError(
+            f"{caller} made calls, but has no entry in the episode's rewards. Give it a reward under a "
+            "name from `policy.agent`, or pass `train=False` to its calls"
+        )
+
+
+def with_scores(played: Sequence[Played], scores: Any) -> list[Played]:
+    """Give episodes the rewards that `score_group` returned: for each a number, or a dict by player."""
+    is_sequence = hasattr(scores, "__len__") and not isinstance(scores, str | Mapping)
+    if not is_sequence or len(scores) != len(played):
+        raise DistaffError(f"score_group must return {len(played)} rewards, but returned {scores!r:.60}")
+    result = []
+    for (episode, traces), score in zip(played, scores, strict=True):
+        if isinstance(score, Mapping):
+            episode = with_weighted_parts(replace(episode, reward=None, rewards=dict(score)), {})
+        else:
+            episode = replace(episode, reward=score, rewards={})
+        if episode.reward is None:
+            raise DistaffError(f"score_group returned {score!r:.60} as a reward. Raise an exception instead")
+        check_players(episode, traces)
+        result.append(Played(episode, traces))
+    return result
+
+
+def groups_of(played: Sequence[Played], config: BaseEnvConfig) -> list[SerializedGroup]:
+    """Return one group for each player, so that each has its own baseline. The first holds the errors."""
+    shaping, groups = shaping_of(config), list[SerializedGroup]()
+    players = sorted({name for _, traces in played for name in traces}) or [""]
+    for player in players:
+        others = {f"reward/{name}" for name in players if name != player}
+        pairs = [
+            (_for_player(episode, player, traces[player], others, shaping), traces[player])
+            if episode.error is None
+            else (episode, [])
+            for episode, traces in played
+            if player in traces or (episode.error is not None and not groups)
+        ]
+        groups.append(SerializedGroup.from_recorded(pairs, config.temperature))
+        metadata = groups[-1].metadata
+        if shaping.mask_truncated and (truncated := metadata.truncated_episodes()):
+            masked = (episode in truncated for episode in metadata.episode_indices())
+            metadata.overrides = [{"set_advantage_to_zero": True} if mask else None for mask in masked]
+    return groups
+
+
+def _for_player(
+    episode: Episode, player: str, traces: list[RecordedTrace], others: set[str], shaping: Shaping
+) -> Episode:
+    if not (episode.rewards or shaping.length_penalty):
+        return episode
+    metrics = {name: value for name, value in episode.metrics.items() if name not in others}
+    reward = episode.rewards.get(player, episode.reward or 0.0)
+    if shaping.length_penalty:
+        penalty = shaping.length_penalty * sum(trace.sampled_tokens() for trace in traces)
+        reward, metrics["length_penalty"] = reward - penalty, penalty
+    return Episode(reward=reward, metrics=metrics)
