@@ -66,7 +66,8 @@ def main(scratch: Path) -> None:
         if name == "rloo":
             # TRL has one ratio for a sequence, and so counts its advantage once, not once for each token.
             loss += sum(
-                sample.advantage * sample.weight * (len(sample.loss_positions) - 1) for sample in samples
+                float(sample.advantage) * sample.weight * (len(sample.loss_positions) - 1)
+                for sample in samples
             )
         errors = [weight.grad - trl_gradient[key] for key, weight in model.named_parameters()]
         difference = norm(errors) / norm(list(trl_gradient.values()))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from envlib.clients.inference import InferenceClient
 from envlib.config import BaseEnvConfig
@@ -63,12 +63,12 @@ class Policy:
         self.recorded: list[RecordedTrace] = []
         """The sequences that `traces` returns, stored as arrays."""
         self._seed = seed
-        self.players: dict[str, Self] = {"": self}
+        self.players: dict[str, Policy] = {"": self}
         """The episode's policies by the names that `agent` gave them. The original has the empty name."""
         self.last_text: str | None = None
         """For the original policy, the last completion of any player that is not an untrained call."""
 
-    def agent(self, name: str) -> Self:
+    def agent(self, name: str) -> "Policy":
         """Return the policy of one player. Its completions are trained with that player's reward.
 
             move = await policy.agent("white").chat(board)

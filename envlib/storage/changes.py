@@ -11,6 +11,17 @@ from envlib.storage.moves import looks_moved
 from envlib.types.split_rule import RULE_VARIABLE, SplitRule
 
 ALLOW_FLAG = "--allow-changes"
+LATER_SETTINGS = {
+    "env.eval_temperature": 0.0,
+    "env.eval_top_p": 1.0,
+    "env.shaping": {"weights": {}, "length_penalty": 0.0, "mask_truncated": False},
+    "trainer.loss": None,
+    "trainer.advantage": None,
+    "trainer.importance_sampling": "token_truncate",
+    "trainer.importance_low": 0.0,
+    "trainer.importance_high": 2.0,
+}
+"""The settings that the first release did not save, with the values that describe what it did."""
 
 Severity = Literal["free", "reported", "refused", "impossible"]
 """Every change is recorded. `reported` also warns, `refused` needs `ALLOW_FLAG`, and `impossible` cannot be
@@ -91,7 +102,8 @@ class Change:
 def compare(old: Inputs, new: Inputs, rule: SettingRule) -> list[Change]:
     """Return the differences between two `Inputs`.
 
-    A key that only one side has is ignored. It comes from another release or another kind of process.
+    A key that only one side has is ignored, unless it is in `LATER_SETTINGS`. It comes from another release
+    or another kind of process.
     """
     changes = list(_setting_changes(old, new, rule))
     for name, now in new.fingerprints.items():
@@ -110,8 +122,9 @@ def compare(old: Inputs, new: Inputs, rule: SettingRule) -> list[Change]:
 
 
 def _setting_changes(old: Inputs, new: Inputs, rule: SettingRule) -> Iterator[Change]:
+    saved = LATER_SETTINGS | old.settings if old.settings else {}
     for key, now in new.settings.items():
-        if (was := old.settings.get(key, now)) == now:
+        if (was := saved.get(key, now)) == now:
             continue
         severity, text = rule(key, was, now), f"{key} was {was!r} and is now {now!r}"
         if severity == "refused" and key in old.contents and key in new.contents:

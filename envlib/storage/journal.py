@@ -25,12 +25,6 @@ FINGERPRINTS = "distaff_inputs"
 """The key of a journal's settings that may hold fingerprints, as a dumped `Inputs`."""
 NEWEST_LINE_FORMAT = 3
 """The newest format that a single line may declare. `ScoredDataGroup.format` describes them."""
-LATER_SETTINGS = {
-    "env.eval_temperature": 0.0,
-    "env.eval_top_p": 1.0,
-    "env.shaping": {"weights": {}, "length_penalty": 0.0, "mask_truncated": False},
-}
-"""The settings that the first release did not have, with the values that describe what it did."""
 
 
 class Journal:
@@ -172,8 +166,7 @@ def _read_saved(path: Path, inputs: Inputs) -> _Saved:
         if values["format"] > SPLIT_FORMAT:
             return _Saved(problem="a newer Distaff wrote it")
         fingerprints = values.get("inputs", {"split": "ranked"})  # the first release saved none
-        implied = {key: value for key, value in LATER_SETTINGS.items() if key in inputs.settings}
-        saved = Inputs.model_validate(fingerprints | {"settings": implied | values["settings"]})
+        saved = Inputs.model_validate(fingerprints | {"settings": values["settings"]})
         history = [change for change in values.get("changes", []) if change["text"]]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return _Saved(problem=f"no {settings_path(path).name} says how it was made")

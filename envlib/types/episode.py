@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -237,13 +236,14 @@ class Episode:
 
     def __post_init__(self) -> None:
         reward = None if self.reward is None else plain_reward(self.reward)
-        for name, combine in [("parts", math.fsum), ("rewards", fmean)]:
+        for name in ("parts", "rewards"):
             if given := getattr(self, name):
                 values = {plain_text(key): plain_reward(value) for key, value in dict(given).items()}
+                combined = math.fsum(values.values()) / (len(values) if name == "rewards" else 1)
                 # A copy of an episode is given the reward that the original has derived.
-                if (self.parts and self.rewards) or reward not in (None, combine(values.values())):
+                if (self.parts and self.rewards) or reward not in (None, combined):
                     raise ValueError("an episode has one of reward, parts and rewards, but not several")
-                reward = plain_reward(combine(values.values()))
+                reward = plain_reward(combined)
                 object.__setattr__(self, name, values)
         if reward is not None and self.error is not None:
             raise ValueError("an episode has a reward or an error: give exactly one")

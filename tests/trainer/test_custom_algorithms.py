@@ -159,6 +159,9 @@ def test_a_resume_refuses_another_function_reports_an_edit_and_follows_a_move(ow
 
     before = run_inputs(RunConfig(model=tiny_folder, trainer={"loss": f"{own}:squared"}))
     assert severities(f"{own}:scalar") == severities(None) == {"refused"}
+    saved_loss = before.settings.pop("trainer.loss")  # as in a run of the first release
+    assert (severities(saved_loss), severities(None)) == ({"refused"}, set())
+    before.settings["trainer.loss"] = saved_loss
     (own.parent / "moved").mkdir()
     moved = own.rename(own.parent / "moved/own.py")
     assert severities(f"{moved}:squared") == {"free"}
