@@ -300,12 +300,30 @@ def example_answer(text, rng):
     return rng.choice([f"<tool_call>{call}</tool_call>", edited(answer, rng, ["tiger"])])
 
 
+def numbers_in(text):
+    """Each run of digits, with its sign and its decimals."""
+    runs = ["".join(run) for _, run in itertools.groupby(text, string.digits.__contains__)]
+    numbers, before, may_have_decimals = [], "", False
+    for run in runs:
+        if run[0] in string.digits:
+            if before == "." and may_have_decimals:
+                numbers[-1] += f".{run}"
+            else:
+                numbers.append("-" * before.endswith("-") + run)
+            may_have_decimals = "." not in numbers[-1]
+        before = run
+    return numbers
+
+
 @holds_for(
-    TEXTS, vary=example_answer, examples=['{"name": "shelf_of", "arguments": {"item": "\\ud83d"}}'], draws=10
+    TEXTS,
+    vary=example_answer,
+    examples=['{"name": "shelf_of", "arguments": {"item": "\\ud83d"}}', "-7", "0.7", "7.", "1.2.7"],
+    draws=10,
 )
 def test_the_examples_give_any_completion_its_reward(text):
     policy, lower = Repeating(text), text.lower()
-    numbers = "".join(one if one in string.digits else " " for one in text).split()
+    numbers = numbers_in(text)
     assert finish(maths.Maths.rollout(None, (3, 4), policy)).reward == (numbers[-1:] == ["7"])
     assert finish(lookup.Lookup.rollout(None, "P-1", policy)).reward == (lookup.shelf_of("P-1") in lower)
 
