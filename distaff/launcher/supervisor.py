@@ -119,7 +119,7 @@ class Supervisor:
             log_start = output.tell()
             # -P stops a server.py or trainer/ in the working directory from shadowing Distaff's packages.
             process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-Xfaulthandler", "-m", "distaff.launcher.entrypoints", *role],
+                [sys.executable, "-Pu", "-Xfaulthandler", "-m", "distaff.launcher.entrypoints", *role],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

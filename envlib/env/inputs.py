@@ -130,7 +130,7 @@ class EnvInputs:
     @cached_property
     def _data(self) -> DataInputs:
         reads, settings = self._reads, public_settings(self._env.config)
-        rows = {redact(str(next(_paths_in(name), name))): digest for name, digest in reads.rows.items()}
+        rows = {str(next(_paths_in(name), redact(name))): digest for name, digest in reads.rows.items()}
         skipped = [*map(Path, rows), *(Path(name).resolve() for name in reads.written)]
         opened = {Path(name).resolve() for name in reads.opened if not name.startswith(_SYSTEM_FOLDERS)}
         certain: set[Path] = set()

@@ -114,7 +114,10 @@ async def test_one_changed_row_is_refused_and_the_same_rows_elsewhere_are_not(pr
     assert await project.worst_change(before) == "refused"
 
 
-async def test_rows_in_another_format_are_the_same_data():
+async def test_rows_in_another_format_are_the_same_data(monkeypatch):
+    monkeypatch.setattr(
+        "envlib.runtime.redaction._secrets", {"another"}
+    )  # a key that the path happens to hold
     before = await (project := Project()).inputs()
     Path("rows.json.gz").write_bytes(gzip.compress(json.dumps(json_lines("rows.jsonl")).encode()))
     project.data = "rows.json.gz"
