@@ -102,8 +102,12 @@ def check_recovery(config, results):
     return set(failures)
 
 
-def test_no_rank_exceeds_its_share_by_a_bucket_and_all_recover_when_one_runs_out(tmp_path, subtests):
+def test_no_rank_exceeds_its_share_by_a_bucket_and_all_recover_when_one_runs_out(
+    tmp_path, subtests, monkeypatch
+):
     """It is one test, so that one start of the processes serves it."""
+    # glibc raises this threshold as it goes, and then keeps a few MiB of freed pieces, which varies by run.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     cases, tiny = {}, save_tiny(tmp_path / "tiny")
     for name, (kind, shape) in (SMALL | LARGE).items():
         model = save_tiny(tmp_path / f"{name}-model", kind, **shape)
