@@ -153,7 +153,8 @@ class Supervisor:
         for child in children:
             with contextlib.suppress(psutil.Error):
                 leader = psutil.Process(child.process.pid)
-                for process in [leader, *leader.children(recursive=True)]:
+                # The leader goes last, as the kernel hangs up on a stopped group that loses its leader.
+                for process in [*reversed(leader.children(recursive=True)), leader]:
                     _abort(process)
         _signal_groups(list(children), signal.SIGKILL)
         for child in children:

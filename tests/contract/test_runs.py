@@ -77,6 +77,20 @@ def test_lora_learns_and_a_server_that_is_marked_as_failed_is_restarted(command,
     assert (tmp_path / "checkpoints/step_000020/adapter_model.safetensors").exists()
 
 
+def test_a_vllm_whose_engine_is_frozen_is_restarted(backend, command, tmp_path):
+    if backend != "vllm":
+        pytest.skip("only vLLM has its engine in a process of its own")
+    trainer = {"steps": 30, "learning_rate": 1e-5}
+    with launched(command("llama", None, None, trainer, stall_timeout=30), tmp_path) as launcher:
+        processes = psutil.Process(launcher.pid).children(recursive=True)
+        (engine,) = [process for process in processes if "EngineCore" in " ".join(process.cmdline())]
+        engine.suspend()
+        output = launcher.communicate(timeout=500)[0]
+    assert_trained_in_agreement(tmp_path, launcher.returncode, output, 30)
+    assert output.count("the inference server made no progress") == 1
+    assert "run_busy_loop" in (tmp_path / "logs/infer.log").read_text()
+
+
 def test_killing_one_of_two_servers_loses_no_task(command, tmp_path):
     env = {
         "type": str(TOY),
