@@ -102,12 +102,14 @@ class Machine(RuleBasedStateMachine):
         ]
         query = "SELECT count(*) FROM tasks WHERE env = 'old' AND state = 'sampling'"
         (tickets,) = self.ledger.db.execute(query).fetchone()
+        # After a trainer goes back, an Atropos environment cannot know that a ticket awaits later weights.
+        too_early = len(self.ledger.tickets("old")) < tickets
         for _ in range(2):
             assert self.adapter.post(str(marks).encode(), groups) is None
         for number, mark in enumerate(marks):
             self.acknowledged[mark] = None
             self.task_of[mark] = ("old", marks[min(number, tickets - 1)] if tickets else mark)
-        if not tickets:
+        if too_early or not tickets:
             self.unsolicited.update(marks)
 
     @rule(steps=st.integers(1, 3), groups=st.integers(1, 4))
