@@ -47,7 +47,35 @@ def _version() -> str:
 def _run(args: argparse.Namespace) -> None:
     from distaff.launcher.run import run
 
-    run(args.config, args.set, args.run_dir, args.allow_changes)
+    run(args.config, args.set, args.run_dir, args.allow_changes, args.start_from)
+
+
+def _sft(args: argparse.Namespace) -> None:
+    from distaff.launcher.sft import sft
+
+    rank_info, overrides = _under_torchrun(args)
+    sft(
+        args.config,
+        overrides,
+        args.data,
+        args.eval_data,
+        args.run_dir,
+        args.allow_changes,
+        args.start_from,
+        rank_info,
+    )
+
+
+def _under_torchrun(args: argparse.Namespace) -> tuple[RankInfo | None, list[str]]:
+    """Return this process's rank if `torchrun` started it, and the overrides with its number of ranks."""
+    rank_info = RankInfo.from_torchrun()
+    return rank_info, [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if rank_info else args.set
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from distaff.evaluate import evaluate
+
+    evaluate(args.run_dir, args.step, args.set)
 
 
 def _api(args: argparse.Namespace) -> None:
@@ -72,8 +100,7 @@ def _train(args: argparse.Namespace) -> None:
     from distaff.environments import load_with_env_files
     from distaff.launcher.entrypoints import run_trainer
 
-    rank_info = RankInfo.from_torchrun()
-    overrides = [*args.set, f"trainer.ranks={os.environ['WORLD_SIZE']}"] if rank_info else args.set
+    rank_info, overrides = _under_torchrun(args)
     config = load_with_env_files(args.config, overrides)
     with exit_when_stalled(config.stall_timeout):
         if args.replay:
@@ -127,11 +154,23 @@ def _number(text: str) -> float:
     raise argparse.ArgumentTypeError("must be a number")
 
 
+def _step(text: str) -> int | str:
+    with contextlib.suppress(ValueError):
+        return "best" if text.lower() == "best" else int(text)
+    raise argparse.ArgumentTypeError("must be the number of a step, or `best`")
+
+
 def _positive_number(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < 2**30:
             return float(text)
     raise argparse.ArgumentTypeError("must be a number above 0")
+
+
+def _add_set_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
+    )
 
 
 def _add_file_commands(add: Callable[[str, object, str], argparse.ArgumentParser]) -> None:
@@ -145,7 +184,13 @@ def _add_file_commands(add: Callable[[str, object, str], argparse.ArgumentParser
     export = add("export", _export, "write a checkpoint as a Hugging Face model folder")
     export.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     export.add_argument("out", type=Path, metavar="OUT")
-    export.add_argument("--step", type=int, metavar="N", help="default: the latest checkpoint")
+    evaluate = add("eval", _eval, "evaluate a checkpoint on held-out tasks, and keep the episodes")
+    evaluate.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    _add_set_flag(evaluate)
+    for subparser in (export, evaluate):
+        subparser.add_argument(
+            "--step", type=_step, metavar="N", help="a step, or `best`; default: the latest"
+        )
     export.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base model")
     export.add_argument("--base", metavar="M", help="the adapter's base model; default: the run's model")
     export.add_argument(
@@ -169,16 +214,26 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run = add("run", _run, "start a training run, or resume it")
+    sft = add("sft", _sft, "start supervised fine-tuning, or resume it")
     api = add("api", _api, "run only the rollout API")
     infer = add("infer", _infer, "run only the embedded inference server")
     train = add("train", _train, "run only the trainer")
     doctor = add("doctor", _doctor, "sample a few groups, and report what would prevent learning")
-    for subparser in (run, train, doctor):
+    for subparser in (run, sft, train, doctor):
         subparser.add_argument("config", metavar="CONFIG", help="a YAML file, or a recipe name such as demo")
+        _add_set_flag(subparser)
+    sft.add_argument("--data", required=True, metavar="FILE", help="rows of `messages`, in any data format")
+    sft.add_argument("--eval-data", metavar="FILE", help="held-out rows, whose loss is logged as eval/loss")
+    for subparser in (run, sft):
         subparser.add_argument(
-            "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
+            "--from", dest="start_from", metavar="RUN[:STEP]", help="start from another run's checkpoint"
         )
-    for subparser, default in [(run, "runs/<config's name>"), (train, "the rollout API's directory")]:
+    default_dirs = {
+        run: "runs/<config's name>",
+        sft: "runs/<config's name>-sft",
+        train: "the rollout API's directory",
+    }
+    for subparser, default in default_dirs.items():
         subparser.add_argument("--run-dir", type=Path, metavar="DIR", help=f"default: {default}")
         subparser.add_argument(
             ALLOW_FLAG, action="store_true", help="resume even if the data, model or algorithm has changed"

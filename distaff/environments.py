@@ -16,7 +16,7 @@ from envlib.config.resume import follow_moves
 from envlib.env.base import BaseEnv
 from envlib.env.runner import env_name
 from envlib.runtime.errors import DistaffError, first_line
-from envlib.runtime.user_code import import_source
+from envlib.runtime.user_code import FILE_SUFFIXES, import_source
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,23 @@ def load_with_env_files(name: str, overrides: list[str]) -> RunConfig:
     A file is looked for next to the config first, and then in the working directory.
     """
     config = load_config(name, overrides, partial(follow_moves, name))
+    return with_located_files(config, find_config(name).parent)
+
+
+def with_located_files(config: RunConfig, folder: Path) -> RunConfig:
+    """Make the paths of a config's code absolute. They are relative to `folder` or the working directory."""
     for entry in config.env:
         if isinstance(entry.get("type"), str):
-            entry["type"] = _located(entry["type"], name)
+            entry["type"] = _located(entry["type"], folder)
     for key, path in config.trainer.user_functions().items():
-        setattr(config.trainer, key, _located(path, name))
+        setattr(config.trainer, key, _located(path, folder))
     return config
 
 
-def _located(spec: str, config_name: str) -> str:
+def _located(spec: str, folder: Path) -> str:
     source, colon, member = spec.partition(":")
-    if source.endswith(".py"):
-        for path in (find_config(config_name).parent / source, Path(source).expanduser()):
+    if source.endswith(FILE_SUFFIXES):
+        for path in (folder / source, Path(source).expanduser()):
             if path.is_file():
                 return f"{path.resolve()}{colon}{member}"
     return spec
@@ -100,7 +105,7 @@ def _find_class(spec: str) -> type[BaseEnv]:
 
 
 def _import(source: str) -> ModuleType:
-    if source.endswith(".py") and not Path(source).is_file():
+    if source.endswith(FILE_SUFFIXES) and not Path(source).is_file():
         raise DistaffError(f"env.type: there is no file '{source}' (looked from {Path.cwd()})")
     try:
         if source.lower() in _shipped_names():

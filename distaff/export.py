@@ -14,23 +14,23 @@ from envlib.storage.changes import Inputs
 from envlib.storage.files import commit
 from envlib.storage.history import RUN, History
 from envlib.storage.moves import relocated
-from envlib.storage.run_dir import checkpoint_path, checkpoint_step, list_checkpoints
 from modellib.loading import absolute_name, load_model
-from trainer.checkpoint.integrity import STATE, find_damage, read_state
+from trainer.checkpoint.integrity import STATE, read_state
 from trainer.checkpoint.save_load import OPTIMIZER, RANDOM
+from trainer.checkpoint.selection import StepChoice, select_checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
 def export(
-    run_dir: Path, out: Path, step: int | None, merge: bool, dtype: str, base: str | None = None
+    run_dir: Path, out: Path, step: StepChoice, merge: bool, dtype: str, base: str | None = None
 ) -> None:
     """Export the checkpoint of `step`, or the latest one, without its optimizer and RNG state.
 
     A LoRA checkpoint is exported as an adapter unless `merge` is set. `dtype` applies only to a full model.
     `base` names an adapter's base model, in place of the one that the run trained on.
     """
-    checkpoint = _select_checkpoint(run_dir, step)
+    checkpoint = select_checkpoint(run_dir, step)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DistaffError(f"{out} already exists. Choose a new or empty folder")
     state = read_state(checkpoint)
@@ -90,15 +90,3 @@ def _find_base(run_dir: Path, checkpoint: Path, needed: bool) -> str:
             "Name the base model with --base"
         )
     return str(absolute or state["model"])
-
-
-def _select_checkpoint(run_dir: Path, step: int | None) -> Path:
-    if not (checkpoints := list_checkpoints(run_dir)):
-        raise DistaffError(f"{run_dir} has no checkpoint. Name the directory of a run that has saved one")
-    checkpoint = checkpoints[-1] if step is None else checkpoint_path(run_dir, step)
-    steps = ", ".join(str(checkpoint_step(path)) for path in checkpoints)
-    if checkpoint not in checkpoints:
-        raise DistaffError(f"{run_dir} has no checkpoint of step {step}. It has: {steps}")
-    if problem := find_damage(checkpoint):
-        raise DistaffError(f"{checkpoint} is damaged ({problem}). Pick another with --step: {steps}")
-    return checkpoint

@@ -41,6 +41,7 @@ if __name__ == "__main__":
     tables = [
         table("The run", "", config.RunConfig),
         table("Trainer", "trainer.", config.TrainerConfig),
+        table("Teacher", "teacher.", config.TeacherConfig),
         table("Inference servers", "inference.", config.InferenceConfig),
         table("Rollout API", "api.", config.ApiConfig),
         table("wandb", "wandb.", config.WandbConfig),

@@ -30,6 +30,7 @@ LAYERS = {
         "runtime compat",
     ],
     "trainer": [
+        "sft",
         "offline",
         "loop",
         "workers",
@@ -37,11 +38,11 @@ LAYERS = {
         "learner",
         "model objective",
         "batching optimizer api_client",
-        "algorithms distributed monitoring early_stop",
+        "algorithms distributed monitoring early_stop teacher",
         "oom signals vllm_plugin",
     ],
     "server": ["viewer", "rollouts inference", "http"],
-    "distaff": ["cli", "doctor", "launcher", "environments convert export new"],
+    "distaff": ["cli", "doctor api evaluate", "launcher", "environments convert export new sft_data"],
 }
 EXCEPTIONS = {
     ("envlib.env.base", "envlib.commands.cli"),  # every environment's file ends with `BaseEnv.cli()`

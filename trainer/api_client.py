@@ -41,9 +41,13 @@ class RolloutClient:
     def register(self, info: protocol.TrainerInfo) -> None:
         self._call("/v1/trainer", info)
 
-    def published(self, version: int, evaluate: bool) -> None:
-        """Announce that the servers hold `version`, and whether the environments should evaluate it."""
-        self._call("/v1/trainer/published", protocol.Published(version=version, evaluate=evaluate))
+    def published(self, version: int, evaluate: bool, evaluation_step: int | None = None) -> None:
+        """Announce that the servers hold `version`, and whether the environments should evaluate.
+
+        `evaluation_step` names an evaluation that began under an earlier version.
+        """
+        body = protocol.Published(version=version, evaluate=evaluate, evaluation_step=evaluation_step)
+        self._call("/v1/trainer/published", body)
 
     def lease(self, step: int, meanwhile: Meanwhile = None) -> protocol.Batch:
         """Like `lease_serialized`, but with the per-token fields as lists."""

@@ -35,6 +35,7 @@ from trainer.model.weight_export import WeightExporter
 from trainer.objective import MetricAccumulator, micro_batch_loss
 from trainer.oom import MICRO_BATCH_TOKENS, is_out_of_memory, piece_bytes
 from trainer.optimizer import clip_gradient, learning_rate, make_optimizer, save_optimizer_state
+from trainer.teacher import Teacher
 
 log = logging.getLogger("distaff")
 
@@ -59,6 +60,7 @@ class Learner:
             `model` itself: the reference is then the model with its adapter turned off.
         attention_window: The sliding window and attention sinks that the inference servers use.
         world: The process group. The default is a single rank on the model's device.
+        teacher: The teacher, for on-policy distillation. Its model may also come from `open_model`.
 
     Example:
         learner = Learner(model, TrainerConfig(learning_rate=1e-6))
@@ -72,6 +74,7 @@ class Learner:
         reference: Any = None,
         attention_window: AttentionWindow = FULL_ATTENTION,
         world: World | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self.world = world = world or World(model.device)
         self.model, self.config, self.dtype = model, config, pick_dtype(config.dtype, world.device)
@@ -87,6 +90,10 @@ class Learner:
                 reference, self.dtype, self._policy.uses_tree, None, attention_window, world, like=model
             )
             self._prepare(self._reference.requires_grad_(False))
+        self._distillation, self._teacher = teacher.config if teacher else None, None
+        if teacher and teacher.model is not None:
+            self._teacher = LogprobModel(teacher.model, self.dtype, self._policy.uses_tree, world=world)
+            self._prepare(self._teacher.requires_grad_(False))
         self._prepare(self._policy)
         self.optimizer = make_optimizer(model, config)
         self.exporter = WeightExporter(model, config, world)
@@ -123,6 +130,12 @@ class Learner:
             metrics["train/micro_batch_tokens"] = self.micro_batch_tokens
         return metrics | ({"train/skipped_updates": skipped} if skipped else {})
 
+    def cross_entropy(self, groups: Sequence[AnyGroup]) -> float:
+        """Return the mean negative log-probability of the groups' trained tokens, without training."""
+        samples = training_samples(groups, "grpo", "token")
+        logprobs = self._retry_on_oom(partial(self._old_logprobs, samples))
+        return -torch.cat([logprobs[sample] for sample in samples]).double().mean().item()
+
     def compute_logprobs(self, tokens: list[int], start: int, temperature: float) -> list[float]:
         """Return the log-probabilities of `tokens[start:]`, as a training step would compute them."""
         micro_batch = MicroBatch([sample_for_logprobs(tokens, start, temperature)])
@@ -148,6 +161,7 @@ class Learner:
             config.routing_replay,
             config.aggregation_constant,
             self._algorithm.advantage,
+            config.turn_discount,
         )
 
     def plan(self, samples: list[TrainingSample]) -> list[MicroBatch]:
@@ -166,7 +180,11 @@ class Learner:
         total_loss, metrics = torch.zeros((), device=self.world.device), MetricAccumulator()
 
         def loss_fn(
-            samples: list[TrainingSample], ref_logprobs: Tensor | None, logprobs: Tensor, entropy: Tensor
+            samples: list[TrainingSample],
+            ref_logprobs: Tensor | None,
+            teacher_logprobs: Tensor | None,
+            logprobs: Tensor,
+            entropy: Tensor,
         ) -> Tensor:
             loss = micro_batch_loss(
                 self.config,
@@ -178,13 +196,15 @@ class Learner:
                 old_logprobs=torch.cat([old_logprobs[s] for s in samples]) if old_logprobs else None,
                 ref_logprobs=ref_logprobs,
                 loss=self._algorithm.loss,
+                teacher=self._distillation,
+                teacher_logprobs=teacher_logprobs,
             )
             total_loss.add_(loss.detach())
             return loss * self.world.dp_size  # FSDP averages the ranks' gradients, and the loss is a sum
 
         for micro_batch in self.micro_batches(samples):
-            ref_logprobs = self._ref_logprobs(micro_batch)
-            self._policy.backward(micro_batch, partial(loss_fn, micro_batch.samples, ref_logprobs))
+            frozen = self._ref_logprobs(micro_batch), self._teacher_logprobs(micro_batch)
+            self._policy.backward(micro_batch, partial(loss_fn, micro_batch.samples, *frozen))
         sum_partial_gradients(self.model, self.world)
         return self.world.all_reduce(total_loss), metrics
 
@@ -211,6 +231,12 @@ class Learner:
         with adapter_off(self.model) if self._reference is self._policy else nullcontext():
             return self._reference.logprobs(replace(micro_batch, experts=None))
 
+    def _teacher_logprobs(self, micro_batch: CollatedMicroBatch) -> Tensor | None:
+        if self._teacher is None:
+            return None
+        layout = micro_batch.layout if self._teacher.uses_tree else None
+        return self._teacher.logprobs(replace(micro_batch, layout=layout, experts=None))
+
     def _retry_on_oom(self, compute: Callable[[], T]) -> T:
         """Call `compute`. If any rank runs out of memory, all retry with micro-batches of half the size."""
         votes = self.world.votes
@@ -225,7 +251,7 @@ class Learner:
                 votes.abandon()
                 if self.micro_batch_tokens < 2 * MIN_MICRO_BATCH_TOKENS:
                     raise
-            for logprob_model in {self._policy, self._reference}:
+            for logprob_model in dict.fromkeys([self._policy, self._reference, self._teacher]):
                 reset_after_failure(logprob_model)
             self.optimizer.zero_grad()
             gc.collect()
@@ -251,7 +277,7 @@ class Learner:
         elif logprob_model.uses_tree and self.dtype == torch.float32 and self.world.world_size == 1:
             probe = MicroBatch([sample_for_logprobs([*range(10, 18)], 1, 1.0)])
             fuse_layers(model, partial(logprob_model.logprobs, probe))
-        if self.config.gradient_checkpointing:
+        if self.config.gradient_checkpointing and logprob_model is self._policy:
             apply_activation_checkpointing(model, self.routers, self.config.checkpointed_layers)
         if self.world.world_size > 1:
             shard(logprob_model, self.world, self.dtype)

@@ -9,7 +9,7 @@ import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from envlib.config import RunConfig
@@ -25,16 +25,17 @@ from trainer.api_client import RolloutClient
 from trainer.checkpoint import save_load as checkpoints
 from trainer.checkpoint.integrity import latest_intact_checkpoint
 from trainer.checkpoint.resume import Resumption
+from trainer.checkpoint.selection import best_step, held_out_value
 from trainer.distributed.rank_info import RankInfo
-from trainer.distributed.world import World, init_distributed
+from trainer.distributed.world import World
 from trainer.early_stop import RewardHistory, StopReason, explain_empty_batch, explain_last_step
 from trainer.monitoring.metrics import MetricsLog, batch_metrics
-from trainer.oom import explaining_out_of_memory
 from trainer.signals import Stopped, deferring_signals
+from trainer.teacher import ServedTeacher, connect_teacher
 from trainer.weight_sync.mismatch import MismatchMonitor
 from trainer.weight_sync.publisher import Publisher
 from trainer.weight_sync.servers import ServerGroup
-from trainer.workers import build_learner, stop_workers, worker_loop
+from trainer.workers import build_learner, leading_rank, stop_workers
 
 log = logging.getLogger("distaff")
 
@@ -50,6 +51,7 @@ class TrainingLoop:
     """
 
     def __init__(self, config: RunConfig, run_dir: Path, world: World, allow_changes: bool = False) -> None:
+        self._served_teacher: ServedTeacher | None = connect_teacher(config)
         self._config, self._run_dir, self._model_name = config.trainer, run_dir, config.required_model()
         checkpoint = latest_intact_checkpoint(run_dir)
         self._resumption = Resumption(config, run_dir, checkpoint, allow_changes)
@@ -90,12 +92,29 @@ class TrainingLoop:
     def close(self) -> None:
         self._metrics.close()
 
+    @contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        """Train inside this block, so that a stop signal or another process's failure loses no step."""
+        with closing(self), deferring_signals():
+            try:
+                yield
+            except Stopped as stop:
+                self.save()
+                stop_workers(self.learner.world)
+                log.info("stopped, and saved at step %d. The same command resumes the run", self.step)
+                sys.exit(stop.exit_status)
+            except Unreachable:
+                self.save()  # another process has failed, so the steps so far are valid
+                raise
+        stop_workers(self.learner.world)
+
     def _set_up(self, config: RunConfig, world: World, checkpoint: Path | None) -> None:
         self._tokenizer = load_tokenizer(self._model_name)
         self.learner = build_learner(config, world, checkpoint)
 
     def _learn(self, batch: SerializedBatch) -> dict[str, float]:
-        return batch_metrics(batch) | self.learner.step(batch.groups, version=self.step)
+        groups = self._served_teacher.score(batch.groups) if self._served_teacher else batch.groups
+        return batch_metrics(batch) | self.learner.step(groups, version=self.step)
 
     def _publish_weights(self, metrics: dict[str, float]) -> None:
         """Send the new weights to the inference servers, if any, and add the timings to `metrics`."""
@@ -108,10 +127,34 @@ class TrainingLoop:
     def _evaluate_if_due(self) -> None:
         """Evaluate the new weights in the environments, if any."""
 
+    def _evaluation_is_due(self) -> bool:
+        return self.step % self._config.eval_every == 0 or self.step == self._config.steps
+
+    def _is_evaluated(self) -> bool:
+        last = self._metrics.last
+        return last.get("step") == self.step and "time/eval" in last and not last.get("eval/staleness")
+
+    def _record_evaluation(self, step: int, results: dict[str, float], seconds: float) -> None:
+        """Log held-out results. If they are the best so far, save the weights that earned them."""
+        if (metric := self._config.best_metric) and held_out_value(results, metric) is None:
+            problem = f"the evaluation of step {step} has no '{metric}', which trainer.best_metric names"
+            problem += f". It has: {', '.join(results) or 'no metrics'}"
+            if not step:
+                raise DistaffError(problem)
+            log.warning("%s", problem)
+        self._metrics.record(step, results | {"time/eval": seconds})
+        log.info("step %d: %s", step, results or "no environment has held-out tasks")
+        if self._best_step() == step:
+            self.save()
+
+    def _best_step(self) -> int | None:
+        metric, mode = self._config.best_metric, self._config.best_mode
+        return best_step(self._run_dir, metric, mode, self.step or None) if metric else None
+
     def _write_checkpoint(self) -> None:
         run_dir = self._run_dir
         checkpoints.save(run_dir, self.step, self._model_name, self.learner, self._tokenizer, self._cursors)
-        checkpoints.prune(run_dir, self._config.keep_checkpoints)
+        checkpoints.prune(run_dir, self._config.keep_checkpoints, self._best_step())
 
 
 class OnlineTrainingLoop(TrainingLoop):
@@ -128,6 +171,8 @@ class OnlineTrainingLoop(TrainingLoop):
     ) -> None:
         self._api, self._servers, self._wait_seconds = api, servers, 0.0
         self._stop_reason: StopReason | None = None
+        self._evaluation_step: int | None = None
+        """The step at which the evaluation began that is in progress while training goes on, if one is."""
         super().__init__(config, run_dir, world, allow_changes)
         self._rewards = RewardHistory(self._metrics.lines)
         log.info("training %s on %s from step %d", self._model_name, world.device, self.step)
@@ -135,14 +180,16 @@ class OnlineTrainingLoop(TrainingLoop):
     def run(self) -> StopReason:
         """Train until all steps are done or a batch comes back empty, and return why the run ended."""
         self._update_servers()  # also at step 0, because a server may hold another run's weights
-        evaluate = self.step % self._config.eval_every == 0 and not self._is_evaluated()
+        evaluate = self._evaluation_is_overdue()
         self._api.published(self.step, evaluate)
         if evaluate:
-            self._evaluate()
+            self._finish_evaluation(self.step)
         self.run_steps(self._leased_batches())
+        if self._evaluation_step is not None:
+            self._finish_evaluation(self.step)
         if not self._is_evaluated():  # the final weights are evaluated even if the run ends early
             self._api.published(self.step, evaluate=True)
-            self._evaluate()
+            self._finish_evaluation(self.step)
         return self._stop_reason or explain_last_step(self._config.steps, self._rewards)
 
     def _leased_batches(self) -> Iterator[SerializedBatch]:
@@ -179,12 +226,18 @@ class OnlineTrainingLoop(TrainingLoop):
         return metrics | {"time/wait": self._wait_seconds, "time/train": time.monotonic() - began}
 
     def _publish_weights(self, metrics: dict[str, float]) -> None:
+        if self._evaluation_step is not None and not self._api.status().evaluating:
+            self._finish_evaluation(self.step - 1)  # the servers still hold that step's weights
         metrics |= self._update_servers()
-        self._api.published(self.step, self._evaluation_is_due())
+        if self._evaluation_step is None and self._evaluation_is_due():
+            self._evaluation_step = self.step
+        self._api.published(self.step, self._evaluation_step is not None, self._evaluation_step)
 
     def _update_servers(self) -> dict[str, float]:
-        self._publisher.may_abort = not self._api.status().atropos_envs
-        return self._publisher.publish(self.step)
+        status = self._api.status()
+        self._publisher.may_abort = not status.atropos_envs
+        skipped = {f"skipped/{env}": count for env, count in status.skipped.items()}
+        return self._publisher.publish(self.step) | skipped
 
     def _record(self, batch: SerializedBatch, metrics: dict[str, float], seconds: float) -> None:
         seconds += self._wait_seconds
@@ -194,24 +247,31 @@ class OnlineTrainingLoop(TrainingLoop):
         self._rewards.record(self._metrics.last)
 
     def _evaluate_if_due(self) -> None:
-        if self._evaluation_is_due():
-            self._evaluate()
+        began = self._evaluation_step
+        if began is not None and self.step >= min(began + self._config.eval_staleness, self._config.steps):
+            self._finish_evaluation(self.step)
 
-    def _evaluation_is_due(self) -> bool:
-        return self.step % self._config.eval_every == 0 or self.step == self._config.steps
+    def _evaluation_is_overdue(self) -> bool:
+        """Whether the run was stopped before the latest evaluation that was due had finished."""
+        since_due = self.step % self._config.eval_every
+        later_lines = (line for line in self._metrics.lines if line["step"] >= self.step - since_due)
+        may_be_lost = since_due <= self._config.eval_staleness
+        return may_be_lost and not any("time/eval" in line for line in later_lines)
 
-    def _evaluate(self) -> None:
-        """Wait for every environment's evaluation and record it. The weights do not change meanwhile."""
-        began, results = time.monotonic(), self._api.evaluation(self.step, self._publisher.sync_servers)
-        self._metrics.record(self.step, results | {"time/eval": time.monotonic() - began})
-        log.info("step %d: %s", self.step, results or "no environment has held-out tasks")
-
-    def _is_evaluated(self) -> bool:
-        return self._metrics.last.get("step") == self.step and "time/eval" in self._metrics.last
+    def _finish_evaluation(self, version: int) -> None:
+        """Wait for every environment's evaluation, and log it under `version`, which the servers hold."""
+        step = version if self._evaluation_step is None else self._evaluation_step
+        began, results = time.monotonic(), self._api.evaluation(step, self._publisher.sync_servers)
+        results |= {"eval/staleness": version - step} if self._config.eval_staleness else {}
+        self._evaluation_step = None
+        self._record_evaluation(version, results, time.monotonic() - began)
 
     def _write_checkpoint(self) -> None:
         super()._write_checkpoint()
-        self._api.commit(self.step, oldest=checkpoint_step(list_checkpoints(self._run_dir)[0]))
+        recent = list_checkpoints(self._run_dir)[
+            -self._config.keep_checkpoints :
+        ]  # without an older best one
+        self._api.commit(self.step, oldest=checkpoint_step(recent[0]))
 
     def _trainer_info(self, config: RunConfig) -> TrainerInfo:
         trainer = config.trainer
@@ -233,6 +293,7 @@ class OnlineTrainingLoop(TrainingLoop):
             needs_labels=next((key for key, enabled in settings.items() if enabled), None),
             checkpoint_every=min(trainer.checkpoint_every, trainer.steps),
             wandb_project=config.wandb.project or "distaff",
+            has_teacher=config.teacher.enabled,
         )
 
 
@@ -250,29 +311,16 @@ def train(
     """
     check_user_functions(config)
     model_folder(config.required_model())  # reports a wrong model name before waiting for other processes
-    with init_distributed(config.trainer, rank_info) as world, explaining_out_of_memory(config):
-        if world.rank:
-            with deferring_signals():  # rank 0 needs the other ranks to write its last checkpoint
-                return worker_loop(config, world)
+    with leading_rank(config, rank_info) as world:
+        if world is None:
+            return
         api, servers = RolloutClient(config.api_url, config.wait_timeout), ServerGroup(config, supervised)
         run_dir = run_dir or Path(api.status().run_dir)
-        with (
-            lock_run_dir(run_dir, "trainer"),
-            closing(OnlineTrainingLoop(config, run_dir, api, servers, world, allow_changes)) as training,
-            deferring_signals(),
-        ):
-            try:
+        with lock_run_dir(run_dir, "trainer"):
+            training = OnlineTrainingLoop(config, run_dir, api, servers, world, allow_changes)
+            with training.saving_on_stop():
                 stop_reason = training.run()
                 api.finish(stop_reason.reason, training.step)
-            except Stopped as stop:
-                training.save()
-                stop_workers(world)
-                log.info("stopped, and saved at step %d. The same command resumes the run", training.step)
-                sys.exit(stop.exit_status)
-            except Unreachable:
-                training.save()  # another process has failed, so the steps so far are valid
-                raise
-        stop_workers(world)
     if stop_reason.failed:
         raise DistaffError(stop_reason.reason)
     log.info("%s The run is in %s", stop_reason.reason, run_dir)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from envlib.config import TrainerConfig
+from envlib.config import TeacherConfig, TrainerConfig
 from trainer.algorithms.importance import importance_weights
 from trainer.algorithms.losses import LossFn, LossInputs, kl
 from trainer.algorithms.registry import ALGORITHMS
@@ -50,12 +50,15 @@ def micro_batch_loss(
     old_logprobs: Tensor | None,
     ref_logprobs: Tensor | None,
     loss: LossFn | None = None,
+    teacher: TeacherConfig | None = None,
+    teacher_logprobs: Tensor | None = None,
 ) -> Tensor:
     """Return this micro-batch's share of the update's loss, and add its metrics to `metrics`.
 
     The tensors are [trained tokens], sample after sample. `old_logprobs` is `None` in the first update of a
     step, when the weights have not changed yet. `version` is the weight version at the start of the step.
-    `loss` replaces the algorithm's own function.
+    `loss` replaces the algorithm's own function. With a `teacher` but no `teacher_logprobs`, the samples
+    hold those values.
     """
     lengths = [len(sample.loss_positions) for sample in samples]
 
@@ -71,16 +74,23 @@ def micro_batch_loss(
     sample_index = to_device(np.repeat(np.arange(len(samples)), lengths), logprobs.device)
     mode, bounds = config.importance_sampling, (config.importance_low, config.importance_high)
     importance = importance_weights(old_logprobs - filled, sample_index, mode, *bounds)
+    advantages = per_token("advantage")
+    if teacher:
+        # On-policy distillation: the policy gradient of this advantage is that of the reverse KL per token.
+        teacher_logprobs = per_token("teacher_logprobs") if teacher_logprobs is None else teacher_logprobs
+        advantages = teacher.reward_coef * advantages + teacher.coef * (teacher_logprobs - old_logprobs)
+        metrics.add("train/teacher_kl", old_logprobs - teacher_logprobs, trained)
     inputs = LossInputs(
         logprobs=logprobs,
         old_logprobs=old_logprobs,
         rollout_logprobs=filled,
-        advantages=per_token("advantage"),
+        advantages=advantages,
         sample_index=sample_index,
         clip_low=config.clip_low,
         clip_high=config.clip_high,
         ref_logprobs=ref_logprobs,
         importance_weights=importance.weights,
+        teacher_logprobs=teacher_logprobs,
     )
     outputs = (loss or ALGORITHMS[config.algorithm].loss)(inputs)
     losses = outputs.loss

@@ -2,27 +2,24 @@
 
 import itertools
 import logging
-import sys
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 from envlib.config import RunConfig
 from envlib.runtime.errors import DistaffError
 from envlib.storage.dumps import read_dump
 from envlib.storage.history import refuse_changes, warnings_of
-from envlib.storage.run_dir import STORE, lock_run_dir
+from envlib.storage.run_dir import SFT_SAMPLES, STORE, lock_run_dir
 from envlib.types.batch_stream import SerializedBatch
 from envlib.types.serialization import SerializedGroup
 from modellib.loading import vocab_size
 from trainer.algorithms.registry import check_user_functions
 from trainer.checkpoint.dump_position import DumpReader
 from trainer.distributed.rank_info import RankInfo
-from trainer.distributed.world import World, init_distributed
+from trainer.distributed.world import World
 from trainer.loop import TrainingLoop
-from trainer.oom import explaining_out_of_memory
-from trainer.signals import Stopped, deferring_signals, waiting
-from trainer.workers import stop_workers, worker_loop
+from trainer.signals import waiting
+from trainer.workers import leading_rank
 
 log = logging.getLogger("distaff")
 
@@ -37,23 +34,19 @@ def replay(
     next(read_dump(dump), None)
     if (run_dir / STORE).exists():
         raise DistaffError(f"{run_dir} holds a run that samples its own rollouts. Give another --run-dir")
-    with init_distributed(config.trainer, rank_info) as world, explaining_out_of_memory(config):
-        if world.rank:
-            with deferring_signals():  # rank 0 needs the other ranks to write its last checkpoint
-                return worker_loop(config, world)
-        with (
-            lock_run_dir(run_dir, "trainer"),
-            closing(_ReplayLoop(config, dump, run_dir, world, allow_changes)) as loop,
-            deferring_signals(),
-        ):
-            try:
+    if (run_dir / SFT_SAMPLES).exists():
+        raise DistaffError(f"{run_dir} holds a supervised run. Give another --run-dir")
+    if config.trainer.best_metric:
+        raise DistaffError(
+            "a replay evaluates nothing, so it has no best checkpoint. Remove trainer.best_metric"
+        )
+    with leading_rank(config, rank_info) as world:
+        if world is None:
+            return
+        with lock_run_dir(run_dir, "trainer"):
+            loop = _ReplayLoop(config, dump, run_dir, world, allow_changes)
+            with loop.saving_on_stop():
                 loop.run_steps(itertools.islice(loop.batches(), max(0, config.trainer.steps - loop.step)))
-            except Stopped as stop:
-                loop.save()
-                stop_workers(world)
-                log.info("stopped, and saved at step %d. The same command resumes the run", loop.step)
-                sys.exit(stop.exit_status)
-        stop_workers(world)
     if not loop.step:
         raise DistaffError(f"{dump} has no group whose rewards differ, so there is nothing to learn from")
     log.info("%d steps are done. The run is in %s", loop.step, run_dir)
@@ -66,6 +59,7 @@ class _ReplayLoop(TrainingLoop):
         self, config: RunConfig, dump: Path, run_dir: Path, world: World, allow_changes: bool
     ) -> None:
         self._dump, self._allow_changes = dump, allow_changes
+        self._has_teacher = config.teacher.enabled
         super().__init__(config, run_dir, world, allow_changes)
         for text in warnings_of(self._reader.changes, run_dir):
             log.warning("%s", text)
@@ -95,7 +89,7 @@ class _ReplayLoop(TrainingLoop):
                 raise DistaffError(f"{problem}. Is the dump from another model?") from None
             serialized = SerializedGroup.of(group)
             outcome = serialized.outcome(group.env or "dump", 0)
-            if group.has_signal():
+            if group.has_signal() or self._has_teacher:
                 batch.groups.append(serialized)
             else:
                 outcome.dropped = "no_signal"

@@ -5,11 +5,13 @@ and the other ranks repeat that call in `worker_loop`.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import numpy as safetensors
 from torch import Tensor
 
 from envlib.config import RunConfig
@@ -21,11 +23,14 @@ from modellib.heap import release_free_memory
 from modellib.loading import load_model, pick_dtype
 from modellib.moe_routers import is_moe
 from trainer.checkpoint import save_load as checkpoints
-from trainer.distributed.world import World
+from trainer.distributed.rank_info import RankInfo
+from trainer.distributed.world import World, init_distributed
 from trainer.learner import Learner
 from trainer.model.lora import add_adapter, init_adapter
 from trainer.model.weight_export import Reader, WeightExporter, dtype_name
-from trainer.oom import piece_bytes
+from trainer.oom import explaining_out_of_memory, piece_bytes
+from trainer.signals import deferring_signals
+from trainer.teacher import TEACHER_LOGPROBS, Teacher
 
 log = logging.getLogger("distaff")
 
@@ -64,6 +69,10 @@ class Rank0Learner(Learner):
         _release_memory(self.world)
         return metrics
 
+    def cross_entropy(self, groups: Sequence[AnyGroup]) -> float:
+        self.world.broadcast(["cross_entropy"])
+        return super().cross_entropy(broadcast_groups(self.world, groups))
+
     def compute_logprobs(self, tokens: list[int], start: int, temperature: float) -> list[float]:
         self.world.broadcast(["compute_logprobs", tokens, start, temperature])
         return super().compute_logprobs(tokens, start, temperature)
@@ -86,6 +95,16 @@ def build_learner(config: RunConfig, world: World, checkpoint: Path | None) -> L
     return learner
 
 
+@contextmanager
+def leading_rank(config: RunConfig, rank_info: RankInfo | None) -> Iterator[World | None]:
+    """Join the trainer's ranks. Rank 0 gets the world at once, and any other gets `None` once it is done."""
+    with init_distributed(config.trainer, rank_info) as world, explaining_out_of_memory(config):
+        if world.rank:
+            with deferring_signals():  # rank 0 needs the other ranks to write its last checkpoint
+                worker_loop(config, world)
+        yield None if world.rank else world
+
+
 def stop_workers(world: World) -> None:
     world.broadcast(None)
 
@@ -100,6 +119,8 @@ def worker_loop(config: RunConfig, world: World) -> None:
             case ["step", version]:
                 learner.step(broadcast_groups(world), version)
                 _release_memory(world)
+            case ["cross_entropy"]:
+                learner.cross_entropy(broadcast_groups(world))
             case ["compute_logprobs", *args]:
                 learner.compute_logprobs(*args)
             case ["weights"]:
@@ -116,12 +137,21 @@ def broadcast_groups(world: World, groups: Sequence[AnyGroup] = ()) -> list[Seri
     """Return rank 0's groups on every rank. They are sent serialized, one by one, without their messages."""
     count = world.broadcast(len(groups))
     if world.rank:
-        return [SerializedGroup.read(world.broadcast_bytes()) for _ in range(count)]
+        return [_receive_group(world) for _ in range(count)]
     serialized = list(map(as_serialized, groups))
     for group in serialized:
         metadata = group.metadata.model_copy(update={"messages": None})
-        world.broadcast_bytes(SerializedGroup(metadata, group.arrays).to_bytes())
+        arrays = {name: rows for name, rows in group.arrays.items() if name != TEACHER_LOGPROBS}
+        world.broadcast_bytes(SerializedGroup(metadata, arrays).to_bytes())
+        teacher_rows = group.arrays.get(TEACHER_LOGPROBS, [])
+        world.broadcast_bytes(safetensors.save({str(n): row for n, row in enumerate(teacher_rows)}))
     return serialized
+
+
+def _receive_group(world: World) -> SerializedGroup:
+    group, rows = SerializedGroup.read(world.broadcast_bytes()), safetensors.load(world.broadcast_bytes())
+    teacher = {TEACHER_LOGPROBS: [rows[str(n)] for n in range(len(rows))]} if rows else {}
+    return SerializedGroup(group.metadata, {**group.arrays, **teacher})
 
 
 def _release_memory(world: World) -> None:
@@ -148,7 +178,10 @@ def _load(learner_class: type[Learner], config: RunConfig, world: World, checkpo
     else:
         model = load(str(checkpoint or name), torch.float32)
         reference = load(name, torch.float32) if trainer.kl_coef else None
-    learner = learner_class(model, trainer, reference, configured_window(config.inference), world)
+    teacher = Teacher(config.teacher) if config.teacher.enabled else None
+    if source := config.teacher.local_model:
+        teacher = Teacher(config.teacher, load(source, pick_dtype(trainer.dtype, world.device)))
+    learner = learner_class(model, trainer, reference, configured_window(config.inference), world, teacher)
     if trainer.lora_rank and checkpoint:
         checkpoints.load_adapter(checkpoint, model, piece_bytes(trainer))
     elif trainer.lora_rank and world.world_size > 1:

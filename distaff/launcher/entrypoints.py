@@ -57,6 +57,15 @@ def run_trainer(
     train(config, run_dir, supervised, rank_info, allow_changes)
 
 
+def run_supervised(config: RunConfig, run_dir: Path, rank_info: RankInfo) -> None:
+    """Run one trainer rank of `distaff sft`."""
+    _enable_huge_pages()
+    with heavy_imports():
+        from trainer.sft import train_supervised
+
+    train_supervised(config, run_dir, rank_info)
+
+
 def _enable_huge_pages() -> None:
     # Without huge pages for large tensors, a training step on a CPU spends much of its time in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -121,7 +130,11 @@ def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | 
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if config.inference.transfer != "nccl":  # with NCCL transfer, a server may be on another machine
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        run_trainer(config, run_dir, payload["owns_servers"], RankInfo(rank, rank, payload["init_method"]))
+        rank_info = RankInfo(rank, rank, payload["init_method"])
+        if payload.get("sft"):
+            run_supervised(config, run_dir, rank_info)
+        else:
+            run_trainer(config, run_dir, payload["owns_servers"], rank_info)
     else:
         os.environ[RULE_VARIABLE] = payload.get("split", "")
         _run_env(config, argument, approval, status)

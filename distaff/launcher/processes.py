@@ -24,7 +24,8 @@ NAMED_TASKS = 8
 class RunProcesses:
     """The rollout API, environments, inference servers and trainer ranks of one run.
 
-    The processes wait for each other, so they can start and restart in any order.
+    The processes wait for each other, so they can start and restart in any order. A supervised run has no
+    `envs`, and is the trainer alone.
     """
 
     def __init__(
@@ -38,7 +39,10 @@ class RunProcesses:
     ) -> None:
         self._supervisor, self._config, self._restarts = supervisor, config, restarts
         self._rendezvous_file = rendezvous_file
-        self._roles = {_API: ["api"]} | {f"the environment {env}": ["env", env] for env in envs}
+        self.has_api = bool(envs)
+        self._roles = ({_API: ["api"]} if envs else {}) | {
+            f"the environment {env}": ["env", env] for env in envs
+        }
         self._services = {name: supervisor.start(name, *role) for name, role in self._roles.items()}
         self._servers = ManagedServers(supervisor, server_urls, restarts)
         self._ranks = self._start_trainer()
@@ -62,6 +66,8 @@ class RunProcesses:
         Raises `DistaffError` if the run cannot continue.
         """
         trainer = self._ranks[0]
+        if not self.has_api and trainer in exited and trainer.process.returncode == 0:
+            return f"All {self._config.trainer.steps} steps are done."
         if status and status.finished:
             if trainer in exited and trainer.reported_user_error:
                 raise DistaffError(f"{status.finished}\nThe logs are in {trainer.log.parent}")

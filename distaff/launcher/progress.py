@@ -14,6 +14,7 @@ from envlib.config import TrainerConfig
 from envlib.runtime.terminal import printable
 from envlib.storage.run_dir import MetricsFollower, list_checkpoints
 from envlib.types.protocol import Status
+from trainer.checkpoint.selection import best_step
 
 MetricsLine = dict[str, float]
 RECENT_STEPS = 5
@@ -24,7 +25,9 @@ class Progress:
 
     def __init__(self, run_dir: Path, config: TrainerConfig) -> None:
         self._run_dir, self._config = run_dir, config
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            highlight=False, markup=False, emoji=False, soft_wrap=True, force_jupyter=False
+        )
         self.spinner = Spinner("starting", console=self._console)
         self._start_time = time.monotonic()
         self._metrics = MetricsFollower(run_dir)
@@ -59,6 +62,10 @@ class Progress:
         self.log(f"The run is in {self._run_dir}. It took {self._elapsed()}.")
         if checkpoints := list_checkpoints(self._run_dir):
             self.log(f"The trained model is in {checkpoints[-1]}")
+        if (metric := self._config.best_metric) and (
+            best := best_step(self._run_dir, metric, self._config.best_mode)
+        ):
+            self.log(f"The best checkpoint by {metric} is that of step {best}, which `--step best` selects")
         self.log(f"`distaff view {self._run_dir}` shows its curves and episodes")
 
     def close(self) -> None:
@@ -98,7 +105,18 @@ class Progress:
             reward, speed = line["train/reward"], line["train/tokens_per_second"]
             left = _format_duration(self._seconds_left(int(line["step"])))
             problems = f"  ({', '.join(counts)})" if counts else ""
-            messages.append(f"{prefix}  reward {reward:.3f}  {speed:,.0f} tokens/s  {left} left{problems}")
+            kl = f"  teacher KL {line['train/teacher_kl']:.3f}" if "train/teacher_kl" in line else ""
+            messages.append(
+                f"{prefix}  reward {reward:.3f}{kl}  {speed:,.0f} tokens/s  {left} left{problems}"
+            )
+        elif "train/epoch" in line:
+            loss, left = (
+                line.get("train/loss", math.nan),
+                _format_duration(self._seconds_left(int(line["step"]))),
+            )
+            messages.append(f"{prefix}  loss {loss:.4f}  epoch {line['train/epoch']:.2f}  {left} left")
+        if "eval/loss" in line:
+            messages.append(f"{prefix}  held-out loss {line['eval/loss']:.4f}")
         for name in _eval_names(line):
             errors = line.get(f"eval/{name}/errors")
             failed = f"  ({errors:.0f} tasks failed and are excluded)" if errors else ""
@@ -114,6 +132,8 @@ class Progress:
         return (steps - step) * fmean(step_seconds) + evaluations * self._eval_seconds
 
     def _activity(self, status: Status | None) -> str:
+        if self._recent and "train/epoch" in self._recent[-1]:
+            return "training"
         if status is None or status.version is None:
             return "loading the model"
         if status.evaluating:

@@ -30,6 +30,7 @@ from envlib.storage.history import (
     warnings_of,
 )
 from envlib.storage.run_dir import CONFIG, HISTORY, METRICS, STORE, checkpoint_step, list_checkpoints
+from envlib.types.split_rule import SplitRule
 
 
 class Resume:
@@ -44,8 +45,14 @@ class Resume:
     """
 
     def __init__(
-        self, run_dir: Path, config: RunConfig, envs: dict[str, Environment], allow_changes: bool = False
+        self,
+        run_dir: Path,
+        config: RunConfig,
+        envs: dict[str, Environment],
+        allow_changes: bool = False,
+        comment: str = "",
     ) -> None:
+        self._comment = comment
         self._run_dir, self._config, self._envs, self._allow = run_dir, config, envs, allow_changes
         self._checkpoints = list_checkpoints(run_dir)
         self._messages: list[str] = []
@@ -86,9 +93,7 @@ class Resume:
             changes = history.add(self._parts, max(map(checkpoint_step, self._checkpoints), default=0))
             history.run_dir, history.split = str(run_dir.resolve()), self.split
             history.write(run_dir)
-        values: dict[str, Any] = self._config.model_dump(mode="json", exclude={"openai"})
-        values |= {"format": 1 if self.split == "ranked" else CONFIG_FORMAT, "env": self._entries}
-        write_text(run_dir / CONFIG, yaml.safe_dump(values, sort_keys=False))
+        write_config(run_dir, self._config, self._entries, self.split, self._comment)
         self._messages += [f"warning: {text}" for text in warnings_of(changes, run_dir)]
         self.approved = True
 
@@ -96,7 +101,7 @@ class Resume:
         inputs = run_inputs(self._config)
         inputs.settings |= env_list_settings(self._entries)
         for name, env in self._envs.items():
-            if (source := Path(env.spec.partition(":")[0])).is_file():
+            if (source := Path(env.spec.partition(":")[0])).is_file() and source.suffix == ".py":
                 inputs.contents[f"env.{name}.type"] = f"{file_digest(source)}:{env.cls.__name__}"
         return inputs
 
@@ -110,6 +115,14 @@ class Resume:
                     f"Moved an earlier attempt with different settings and no checkpoint to {self.moved_to}"
                 )
                 self._messages.append(f"{moved}: {spoiling[0]}")
+
+
+def write_config(
+    run_dir: Path, config: RunConfig, envs: list[dict[str, Any]], split: SplitRule | None, comment: str
+) -> None:
+    """Write a run's `config.yaml`. `envs` are the entries of its `env` section, without their secrets."""
+    values = config.public_values() | {"format": 1 if split == "ranked" else CONFIG_FORMAT, "env": envs}
+    write_text(run_dir / CONFIG, comment + yaml.safe_dump(values, sort_keys=False))
 
 
 def save_config(run_dir: Path, config: RunConfig, envs: dict[str, Environment]) -> Path | None:

@@ -1,12 +1,15 @@
 """Starts and restarts the inference servers of `distaff run`, and assigns ports to all of its servers."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 
 from distaff.launcher.restarts import RestartLimit
-from distaff.launcher.supervisor import Child, Supervisor
+from distaff.launcher.startup import is_healthy
+from distaff.launcher.supervisor import Child, Supervisor, encode_startup_payload
 from distaff.launcher.vllm import find_python
 from envlib.config import RunConfig, url_of
 from envlib.runtime.errors import DistaffError
@@ -57,6 +60,19 @@ class ManagedServers:
         if len(self._urls) == 1:
             return self._supervisor.start("the inference server", "infer")
         return self._supervisor.start(f"inference server {index}", "infer", str(index))
+
+
+@contextmanager
+def running_servers(config: RunConfig, logs: Path) -> Iterator[None]:
+    """Run the inference servers inside the block, without a trainer. `config` comes from `with_ports`."""
+    with Supervisor(logs, encode_startup_payload(config, logs)) as supervisor:
+        urls, deadline = config.inference_urls, time.monotonic() + config.wait_timeout
+        servers = ManagedServers(supervisor, urls, RestartLimit(0, print))
+        with httpx.Client(trust_env=False, timeout=1) as http:
+            while not all(is_healthy(http, url) for url in urls) and time.monotonic() < deadline:
+                servers.supervise(http)
+                time.sleep(0.2)
+        yield
 
 
 def with_ports(config: RunConfig) -> RunConfig:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -87,14 +88,15 @@ class Supervisor:
 
     def __enter__(self) -> Self:
         self._log_dir.mkdir(exist_ok=True)
-        self._handlers = {signum: signal.getsignal(signum) for signum in STOP_SIGNALS}
+        on_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
+        self._handlers = {signum: signal.getsignal(signum) for signum in STOP_SIGNALS if on_main_thread}
         for signum, handler in self._handlers.items():
             if not (signum == signal.SIGHUP and handler == signal.SIG_IGN):  # as under nohup
                 signal.signal(signum, signal.default_int_handler)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for signum in STOP_SIGNALS:
+        for signum in self._handlers:
             signal.signal(signum, signal.SIG_IGN)  # a second Ctrl-C must not interrupt the clean-up
         _signal_groups(self.children, signal.SIGTERM)
         _signal_groups(self.children, signal.SIGCONT)  # a stopped child could not clean up

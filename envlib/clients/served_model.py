@@ -44,10 +44,12 @@ class ServedModel:
             raise DistaffError(f"set {key} to the served model's tokenizer: {error}") from None
 
 
-def find_model(listing: Any, requested_name: str | None, url: str) -> ServedModel:
+def find_model(
+    listing: Any, requested_name: str | None, url: str, key: str = "openai.model_name"
+) -> ServedModel:
     """Find the requested model, or else the first one, in the body of `/v1/models`.
 
-    `listing` is `None` if the server has no such route.
+    `listing` is `None` if the server has no such route. `key` is the setting that names the model.
     """
     try:
         cards = {card["id"]: card for card in (listing if isinstance(listing, list) else listing["data"])}
@@ -55,11 +57,11 @@ def find_model(listing: Any, requested_name: str | None, url: str) -> ServedMode
         cards = {}
     name = requested_name or next(iter(cards), None)
     if name is None:
-        raise DistaffError(f"{url} lists no models. If it is an OpenAI-style server, set openai.model_name")
+        raise DistaffError(f"{url} lists no models. If it is an OpenAI-style server, set {key}")
     if name not in cards:
         # Hosted services also accept names that they do not list.
         if any("max_model_len" in card for card in cards.values()):
-            raise DistaffError(f"{url} does not serve '{name}'. Set openai.model_name to: {', '.join(cards)}")
+            raise DistaffError(f"{url} does not serve '{name}'. Set {key} to: {', '.join(cards)}")
         log.info("%s does not list '%s'. Requests will name that model anyway", url, name)
     named_card = cards.get(name, {})
     # A LoRA adapter has its base model's tokenizer and context.

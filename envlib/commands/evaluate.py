@@ -22,7 +22,7 @@ async def evaluate(runner: EnvRunner, predictions: Path | None, allow_changes: b
         raise DistaffError(f"{ALLOW_FLAG} resumes saved predictions, so it needs --predictions")
     with journal_split(runner, predictions, "evaluate", allow_changes):
         await runner.start(training=False)
-    with _open_predictions(runner, predictions, allow_changes) if predictions else nullcontext() as journal:
+    with open_predictions(runner, predictions, allow_changes) if predictions else nullcontext() as journal:
         runner.episodes.journal = journal
         metrics = await runner.evaluation()
     if not metrics:
@@ -32,7 +32,7 @@ async def evaluate(runner: EnvRunner, predictions: Path | None, allow_changes: b
     print(json.dumps(metrics))
 
 
-def _open_predictions(runner: EnvRunner, path: Path, allow_changes: bool) -> AbstractContextManager[Journal]:
+def open_predictions(runner: EnvRunner, path: Path, allow_changes: bool) -> AbstractContextManager[Journal]:
     """Open the predictions file, whose rewards are valid only for the tasks that earned them."""
     settings, env = runner.settings("evaluate"), runner.env
     evaluated = runner.inputs.of_tasks(env.cached_tasks("eval"), env.config.eval_tasks)

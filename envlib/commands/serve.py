@@ -37,6 +37,7 @@ async def serve(
         inputs = runner.inputs.of_environment()
         if report:
             report(inputs)
+        skipping = runner.task_skipping()
         run.join(runner, inputs, allow_changes)
         await runner.connect(training=True)
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
@@ -45,6 +46,7 @@ async def serve(
         weight=config.weight,
         drop_no_signal=config.ensure_scores_are_not_same,
         group_size=max(1, config.group_size),
+        skipping=skipping,
     )
     await api.acall("/v1/envs", info)
     log.info("%s has registered at %s, and waits for work from the trainer", runner.name, api.url)
@@ -84,11 +86,14 @@ async def _work(runner: EnvRunner, api: Service, jobs: asyncio.TaskGroup, progre
                 job.cancel()
             await asyncio.wait(running)
         epoch, version = work.epoch, work.version if work.labelled else None
+        if work.tickets:
+            runner.health.needs_variance = not work.has_teacher
         for ticket in work.tickets:
             sampling[ticket] = jobs.create_task(_sample(runner, api, ticket, version))
             sampling[ticket].add_done_callback(lambda job: progress.update(not job.cancelled()))
         if work.evaluate:
-            evaluating[work.version] = jobs.create_task(_evaluate(runner, api, work.version))
+            step = work.version if work.evaluation_step is None else work.evaluation_step
+            evaluating[step] = jobs.create_task(_evaluate(runner, api, step))
 
 
 async def _sample(runner: EnvRunner, api: Service, ticket: int, version: int | None) -> None:

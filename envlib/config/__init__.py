@@ -25,6 +25,7 @@ from envlib.config.fields import (
 )
 from envlib.config.run import CONFIG_FORMAT, RunConfig, WandbConfig
 from envlib.config.servers import ApiConfig, InferenceConfig, ServerConfig
+from envlib.config.teacher import TeacherConfig
 from envlib.config.trainer import Aggregation, Algorithm, Estimator, ImportanceSampling, TrainerConfig
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "ServerConfig",
     "ServerUrl",
     "Shaping",
+    "TeacherConfig",
     "TrainerConfig",
     "WandbConfig",
     "as_name",

@@ -57,6 +57,13 @@ class BaseEnvConfig(Section):
     ensure_scores_are_not_same: bool = Field(
         True, description="Count groups whose rewards are all equal, but do not train on them."
     )
+    skip_epochs: int = Field(
+        0,
+        ge=0,
+        le=1000,
+        description="A task whose rewards were all equal is [skipped](rewards.md#skipping-tasks) for this "
+        "many epochs, and then tried again.",
+    )
     max_episodes: int = Field(64, ge=1, description="The maximum number of concurrent episodes.")
     worker_timeout: float = Field(3600, gt=0, description="Seconds before an unfinished episode is an error.")
     max_error_share: float = Field(
@@ -84,7 +91,7 @@ def mutable_keys(config: BaseEnvConfig) -> set[str]:
     These keys control where or how fast an environment runs. They do not affect its tasks or rewards.
     """
     marked = {key for key, field in type(config).model_fields.items() if MUTABLE_ON_RESUME in field.metadata}
-    scheduling = {"max_episodes", "worker_timeout", "max_error_share", "weight", "total_steps"}
+    scheduling = {"max_episodes", "worker_timeout", "max_error_share", "weight", "total_steps", "skip_epochs"}
     return marked | scheduling | {"rollout_server_url", "data_path_to_save_groups"}
 
 

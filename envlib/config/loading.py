@@ -52,7 +52,12 @@ def load_config(
         key, equals, text = override.partition("=")
         if not equals:
             raise DistaffError(f"--set takes KEY=VALUE, such as trainer.steps=10, but got '{override}'")
-        _assign(values, key.strip(), parse_value(text))
+        assign(values, key.strip(), parse_value(text))
+    return config_of(values, name)
+
+
+def config_of(values: Mapping[str, Any], name: str | None) -> RunConfig:
+    """Validate the values of a whole config. `name` is their source, for messages."""
     config = validate(RunConfig, values, source=name)
     _check_format(config.format, name)
     return config
@@ -129,7 +134,7 @@ def _suggestion(key: str, known_keys: list[str]) -> str:
     return f" (the keys there are: {', '.join(siblings)})"
 
 
-def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+def assign(values: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key such as `env.0.data` in nested dicts and lists."""
     node: Any = values
     *parents, leaf = key.split(".")
@@ -150,6 +155,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
 
 def _as_map(node: Any, key: str) -> dict[str, Any]:
     if isinstance(node, list):
+        if not node:
+            node.append({})
         if len(node) != 1:
             raise DistaffError(
                 f"--set {key}: pick one of the {len(node)} entries by number, as in env.0.data"

@@ -7,9 +7,9 @@ from envlib.config.environment import BaseEnvConfig, mutable_keys
 from envlib.config.loading import find_config
 from envlib.config.run import RunConfig
 from envlib.data.fingerprints.digests import file_digest
-from envlib.runtime.model_fingerprints import folder_fingerprints, json_digest
+from envlib.runtime.model_fingerprints import folder_fingerprints, json_digest, model_fingerprints
 from envlib.runtime.pretrained import model_folder
-from envlib.runtime.user_code import module_file
+from envlib.runtime.user_code import file_of
 from envlib.storage.changes import Inputs, SettingRule, Severity
 from envlib.storage.history import History, run_settings
 from envlib.storage.moves import relocated
@@ -23,10 +23,12 @@ def run_inputs(config: RunConfig) -> Inputs:
     inputs = Inputs(
         settings=settings, contents={"model": json_digest(fingerprints)}, fingerprints=fingerprints
     )
+    inputs.settings["teacher.served"] = bool(config.teacher.base_url)
+    if teacher := config.teacher.local_model:
+        digest = json_digest(model_fingerprints(model_folder(teacher)))
+        inputs.contents["teacher.model"] = inputs.fingerprints["the teacher's weights"] = digest
     for path in config.trainer.user_functions().values():
-        source = path.rpartition(":")[0]
-        file = Path(source).expanduser().resolve() if source.endswith(".py") else module_file(source)
-        if file and file.is_file():
+        if (file := file_of(path.rpartition(":")[0])) and file.is_file():
             inputs.code[str(file)] = file_digest(file)
     return inputs
 
@@ -39,10 +41,11 @@ def run_rule(config: RunConfig, trained: bool) -> SettingRule:
     """
     trainer = config.trainer
     objective = {"algorithm", "aggregation", "clip_low", "clip_high", "kl_coef", "loss", "advantage"}
-    objective |= {"importance_sampling", "importance_low", "importance_high"}
+    objective |= {"importance_sampling", "importance_low", "importance_high", "turn_discount"}
     objective |= {"aggregation_constant"} if trainer.aggregation == "constant" else set()
     objective |= {"kl_estimator"} if trainer.kl_coef else set()
     fixed = {"model", "seed", "inference.kv_window"} | {f"trainer.{key}" for key in objective if trained}
+    fixed |= {f"teacher.{key}" for key in ("model", "served", "coef", "reward_coef") if trained}
     fixed |= {"inference.kv_sinks"} if config.inference.kv_window else set()
 
     def rule(key: str, was: Any, now: Any) -> Severity:

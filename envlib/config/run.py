@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from envlib.config.fields import API_PORT, INFERENCE_PORT, Section, url_of
 from envlib.config.servers import ApiConfig, InferenceConfig
+from envlib.config.teacher import TeacherConfig
 from envlib.config.trainer import TrainerConfig
 from envlib.runtime.errors import DistaffError
 from envlib.types.split_rule import SplitRule
@@ -64,6 +65,7 @@ class RunConfig(Section):
         "such as `memagent`, a `.py` file or a module. Append `:Class` if it defines several environments.",
     )
     trainer: TrainerConfig = TrainerConfig()
+    teacher: TeacherConfig = TeacherConfig()
     inference: InferenceConfig = InferenceConfig()
     api: ApiConfig = ApiConfig()
     wandb: WandbConfig = WandbConfig()
@@ -83,10 +85,20 @@ class RunConfig(Section):
             raise ValueError("a LoRA adapter is always sent as a file. Remove inference.transfer")
         if inference.kv_window and not self.trainer.prefix_tree:
             raise ValueError("inference.kv_window needs trainer.prefix_tree")
+        if not self.teacher.coef and not self.trainer.loss:
+            raise ValueError("with teacher.coef at 0, only a trainer.loss of your own could use the teacher")
+        if self.teacher.enabled and any(str(env.get("skip_epochs", 0)) != "0" for env in self.env):
+            raise ValueError("with a teacher every task has a signal, so env.skip_epochs would skip none")
+        if self.trainer.eval_staleness and not self.max_staleness:
+            raise ValueError("trainer.eval_staleness needs an asynchronous run. Set max_staleness above 0")
         starts_nccl_servers = inference.transfer == "nccl" and not inference.urls
         if starts_nccl_servers and any(map(self.shares_a_gpu, range(inference.servers))):
             raise ValueError("NCCL cannot send within one GPU. Remove the trainer's GPUs from inference.gpus")
         return self
+
+    def public_values(self) -> dict[str, Any]:
+        """Return the settings that may be saved or logged. This leaves out `env` and `openai`."""
+        return self.model_dump(mode="json", exclude={"env": True, "openai": True, "teacher": {"api_key"}})
 
     def shares_a_gpu(self, server: int) -> bool:
         """Return whether the inference server with this index uses any of the trainer's GPUs."""

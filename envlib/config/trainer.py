@@ -59,6 +59,13 @@ class TrainerConfig(Section):
     )
     importance_low: float = Field(0.0, ge=0, le=1, description="The lower bound of that correction's ratio.")
     importance_high: float = Field(2.0, ge=1, description="The upper bound of that ratio.")
+    turn_discount: float = Field(
+        1.0,
+        ge=0,
+        le=1,
+        description="The discount per turn with which a turn gets credit for later "
+        "[turn rewards](rewards.md#rewards-for-single-turns).",
+    )
     aggregation: Annotated[Aggregation, AnyCase] = Field(
         "token",
         description="How token losses are averaged. `token` averages over all tokens. `episode` averages "
@@ -166,6 +173,22 @@ class TrainerConfig(Section):
     eval_every: int = Field(
         20, ge=1, description="Steps between evaluations. A run also evaluates at its start and end."
     )
+    eval_staleness: int = Field(
+        0,
+        ge=0,
+        description="In an asynchronous run, training goes on during an evaluation for up to this many "
+        "[weight updates](evaluation.md#evaluating-without-a-pause). With 0, training waits.",
+    )
+    best_metric: str | None = Field(
+        None,
+        min_length=1,
+        description="Also keep [the best checkpoint](evaluation.md#the-best-checkpoint) by this held-out "
+        "metric, such as `reward`, `pass@4` or `eval/ENV/reward`.",
+    )
+    best_mode: Annotated[Literal["max", "min"], AnyCase] = Field(
+        "max",
+        description="Whether that metric is best at its `max` or its `min`. A loss defaults to `min`.",
+    )
     checkpoint_every: int = Field(
         20, ge=1, description="Steps between checkpoints. The last step is also saved."
     )
@@ -174,10 +197,11 @@ class TrainerConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _algorithm_defaults(cls, values: Any) -> Any:
-        """Fill in the chosen algorithm's own defaults for keys that the config does not set."""
+        """Fill in the defaults that depend on the algorithm, or on the metric of the best checkpoint."""
         if not isinstance(values, dict):
             return values
-        return _ALGORITHM_DEFAULTS.get(str(values.get("algorithm")).lower(), {}) | values
+        of_metric = {"best_mode": "min"} if str(values.get("best_metric")).endswith("loss") else {}
+        return _ALGORITHM_DEFAULTS.get(str(values.get("algorithm")).lower(), {}) | of_metric | values
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -185,6 +209,12 @@ class TrainerConfig(Section):
             raise ValueError(
                 "importance_low and importance_high have no effect with `importance_sampling: none`"
             )
+        if self.best_mode != "max" and not self.best_metric:
+            raise ValueError("best_mode needs best_metric")
+        if self.best_metric and self.eval_staleness:
+            raise ValueError("best_metric needs evaluations of one checkpoint each. Set eval_staleness to 0")
+        if self.eval_staleness >= self.eval_every:
+            raise ValueError(f"eval_staleness must be less than eval_every ({self.eval_every})")
         if self.ranks % self.tensor_parallel:
             raise ValueError(f"tensor_parallel must divide ranks ({self.ranks})")
         if self.ranks > 1 and self.optimizer != "adamw":

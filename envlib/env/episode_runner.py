@@ -14,7 +14,15 @@ from envlib.env.evaluation import SAMPLE_STRIDE, evaluate_tasks
 from envlib.env.isolation.containment import contain, root_causes
 from envlib.env.isolation.crashes import CrashGuard, SetAside, task_label
 from envlib.env.isolation.task_copies import TaskCopier
-from envlib.env.rewards import Played, check_players, groups_of, shaping_of, with_scores, with_weighted_parts
+from envlib.env.rewards import (
+    Played,
+    check_players,
+    check_turns,
+    groups_of,
+    shaping_of,
+    with_scores,
+    with_weighted_parts,
+)
 from envlib.env.scored_items import Item, group_of_items
 from envlib.env.timeouts import time_limit
 from envlib.policy.policy import Policy
@@ -51,6 +59,8 @@ class EpisodeRunner:
         """What the environment has passed to `wandb_log` since the last `take_metrics`."""
         self.journal: Journal | None = None
         """Where the default `evaluate` hook saves its predictions, if anywhere."""
+        self.saves_chats = False
+        """Whether each prediction also holds the `messages` of its episode's last call."""
         self.has_tokenizer = True
         self.crash_guard: CrashGuard | None = None
         """Set if a launcher restarts this process when it dies."""
@@ -132,9 +142,15 @@ class EpisodeRunner:
     async def evaluate(self, title: str, tasks: Sequence[Any], journal: Journal | None) -> dict[str, float]:
         """Sample each task `env.eval_samples` times, and return the metrics. `title` is for display."""
 
+        # Episodes wait for `slots` in order. If all of these queued at once, training would wait behind them.
+        admitted = asyncio.Semaphore(self.env.config.max_episodes)
+
         async def run(task: Any, member: int) -> Episode:
             try:
-                async with self.guarded(partial(task_label, task, "held-out", member % SAMPLE_STRIDE)):
+                async with (
+                    admitted,
+                    self.guarded(partial(task_label, task, "held-out", member % SAMPLE_STRIDE)),
+                ):
                     return await self.run_episode(task, member, training=False)
             except SetAside as error:
                 return Episode(error=self.describe_error(error))
@@ -225,7 +241,8 @@ class EpisodeRunner:
                     "rollout gave a reward without calling the policy, or with `train=False` only"
                 )
             check_players(episode, traces)
-            return Played(episode, traces if training else {})
+            check_turns(episode, policy.players)
+            return Played(episode, traces if training or self.saves_chats else {})
 
         try:
             result = await self.attempt(rollout)
@@ -239,7 +256,9 @@ class EpisodeRunner:
             raise DistaffError(f"{hook} must return Episode(reward=...), but returned {episode!r:.60}")
         may_wait = hook == "rollout" and self.overrides("score_group")
         if episode.reward is None and episode.error is None and not may_wait:
-            raise ValueError(f"{hook} returned an episode with neither a reward nor an error")
+            if not episode.turn_rewards:
+                raise ValueError(f"{hook} returned an episode with neither a reward nor an error")
+            episode = dataclasses.replace(episode, reward=0.0)
         episode = dataclasses.replace(
             episode,
             error=episode.error and redact(episode.error),

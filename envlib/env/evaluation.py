@@ -30,10 +30,13 @@ Scored = dict[int, dict[int, Episode]]
 
 def task_id(task: Any, index: int) -> Any:
     """Return a task's `id` key or attribute, or `index` if it has none."""
-    value = task.get("id") if isinstance(task, Mapping) else getattr(task, "id", None)
-    if isinstance(value, np.generic):
+    if isinstance(value := _raw_id(task), np.generic):
         value = value.item()
     return value if isinstance(value, str | int) else index
+
+
+def _raw_id(task: Any) -> Any:
+    return task.get("id") if isinstance(task, Mapping) else getattr(task, "id", None)
 
 
 async def evaluate_tasks(
@@ -70,6 +73,7 @@ async def evaluate_tasks(
             if journal:
                 entry = {"id": task_id(task, index), "place": index}
                 entry |= {"format": SAMPLE_FORMAT, "sample": number} if number else {}
+                entry |= {"messages": episode.traces[-1].messages} if episode.traces else {}
                 journal.add(entry | {"output": episode.output, "answer": episode.answer} | scores(episode))
         # The share of errors can only grow, so stop now instead of spending hours on the other tasks.
         check_errors(what, total - len(errors), errors, max_error_share)
@@ -98,7 +102,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def _metrics(by_task: list[list[Episode]], samples: int, pass_reward: float, errors: int) -> dict[str, float]:
-    rewards = [[episode.reward or 0.0 for episode in episodes] for episodes in by_task]
+    rewards = [[episode.total_reward() for episode in episodes] for episodes in by_task]
     own = {"reward": fmean(reward for task in rewards for reward in task)}
     own |= _stderr("reward_stderr", list(map(fmean, rewards)))
     counts = [(len(task), sum(reward >= pass_reward for reward in task)) for task in rewards]
@@ -121,7 +125,7 @@ def _stderr(name: str, values: list[float]) -> dict[str, float]:
 def scores(episode: Episode) -> dict[str, Any]:
     """Return a scored episode's reward and metrics, as plain numbers for JSON."""
     metrics = {name: float(value) for name, value in episode.metrics.items()}
-    return {"reward": float(episode.reward or 0.0), "metrics": metrics}
+    return {"reward": episode.total_reward(), "metrics": metrics}
 
 
 def _saved_episodes(journal: Journal, tasks: Sequence[Any], samples: int) -> Scored:
@@ -131,7 +135,8 @@ def _saved_episodes(journal: Journal, tasks: Sequence[Any], samples: int) -> Sco
             if (index := entry["place"]) < len(tasks) and (number := entry.get("sample", 0)) < samples:
                 saved[index][number] = Episode(reward=plain_reward(entry["reward"]), metrics=entry["metrics"])
                 # The first release saved the index in place of an id that was a NumPy integer.
-                if entry["id"] not in (task_id(tasks[index], index), index):
+                was_numpy = entry["id"] == index and isinstance(_raw_id(tasks[index]), np.generic)
+                if entry["id"] != task_id(tasks[index], index) and not was_numpy:
                     raise DistaffError(f"{journal.path} has predictions for other tasks. Name another file")
         except (LookupError, TypeError, ValueError):
             raise DistaffError(f"{journal.path}: invalid prediction {entry!s:.60}. Delete its line") from None

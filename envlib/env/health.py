@@ -27,6 +27,8 @@ class HealthMonitor:
         self._finished: dict[int, list[ScoredDataGroup]] = {}
         self._streak, self._streak_reward_sum = 0, 0.0
         self._warn_at = NO_SIGNAL_GROUPS
+        self.needs_variance = True
+        """False if the run has a teacher, which gives a signal even where all rewards are equal."""
 
     def observe(self, index: int, groups: list[ScoredDataGroup]) -> None:
         """Record the groups of the task that was started `index`-th.
@@ -47,7 +49,7 @@ class HealthMonitor:
             errors = [error for _, failed in self._recent for error in failed]
             scored = sum(count for count, _ in self._recent)
             check_errors(f"recent episodes of {self._name}", scored, errors, self._max_error_share)
-        if group.has_signal():
+        if group.has_signal() or not self.needs_variance:
             self._streak, self._streak_reward_sum, self._warn_at = 0, 0.0, NO_SIGNAL_GROUPS
         elif group.scores:
             self._streak += 1

@@ -25,7 +25,7 @@ from envlib.runtime.model_fingerprints import (
 )
 from envlib.runtime.pretrained import model_folder
 from envlib.runtime.redaction import redact
-from envlib.runtime.user_code import is_library_file, source_files
+from envlib.runtime.user_code import is_library_file, syntax_trees
 from envlib.storage.changes import DataInputs, Digests, Inputs
 from envlib.storage.files import existing_path
 from envlib.storage.history import env_settings
@@ -119,7 +119,7 @@ class EnvInputs:
         and those that native code opens.
         """
         digests, named = {}, set()
-        for path, tree in source_files(type(self._env)).items():
+        for path, tree in syntax_trees(type(self._env)).items():
             digests[str(path)] = file_digest(path)
             for node in ast.walk(tree):
                 text = node.value if isinstance(node, ast.Constant) else None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from envlib.config import BaseEnvConfig, Shaping
+from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError
 from envlib.types.episode import Episode, RecordedTrace
 from envlib.types.serialization import SerializedGroup
@@ -47,6 +48,23 @@ def check_players(episode: Episode, traces: Mapping[str, Sequence[RecordedTrace]
         )
 
 
+def check_turns(episode: Episode, players: Mapping[str, Policy]) -> None:
+    """Raise a `DistaffError` unless the episode's turn rewards, if any, match the players' trained calls."""
+    if not episode.turn_rewards:
+        return
+    for name in episode.turn_rewards if isinstance(episode.turn_rewards, dict) else [""]:
+        caller, player = f"the player '{name}'" if name else "the policy itself", players.get(name)
+        if (given := len(episode.turns_of(name))) != (calls := player.turns if player else 0):
+            raise DistaffError(
+                f"turn_rewards has {given} rewards for {caller}, which made {calls} trained calls. Give one "
+                "for each call, and with `policy.agent` a dict of lists by name"
+            )
+        if player and player.has_overlapped:
+            raise DistaffError(
+                f"{caller} made calls at the same time, so turn_rewards cannot be matched to them"
+            )
+
+
 def with_scores(played: Sequence[Played], scores: Any) -> list[Played]:
     """Give episodes the rewards that `score_group` returned: for each a number, or a dict by player."""
     is_sequence = hasattr(scores, "__len__") and not isinstance(scores, str | Mapping)
@@ -80,20 +98,28 @@ def groups_of(played: Sequence[Played], config: BaseEnvConfig) -> list[Serialize
         ]
         groups.append(SerializedGroup.from_recorded(pairs, config.temperature))
         metadata = groups[-1].metadata
+        if any(episode.turn_rewards for episode, _ in pairs):
+            metadata.turns = [turns for episode, traces in pairs for turns in _turns(episode, traces)]
         if shaping.mask_truncated and (truncated := metadata.truncated_episodes()):
             masked = (episode in truncated for episode in metadata.episode_indices())
             metadata.overrides = [{"set_advantage_to_zero": True} if mask else None for mask in masked]
     return groups
 
 
+def _turns(episode: Episode, traces: list[RecordedTrace]) -> list[list[tuple[int, float]]]:
+    """Return the length and the reward of each turn of each sequence."""
+    rewards = iter(episode.turns_of(""))
+    return [[(length, next(rewards, 0.0)) for length in trace.turn_lengths()] for trace in traces]
+
+
 def _for_player(
     episode: Episode, player: str, traces: list[RecordedTrace], others: set[str], shaping: Shaping
 ) -> Episode:
-    if not (episode.rewards or shaping.length_penalty):
+    if not (episode.rewards or episode.turn_rewards or shaping.length_penalty):
         return episode
     metrics = {name: value for name, value in episode.metrics.items() if name not in others}
     reward = episode.rewards.get(player, episode.reward or 0.0)
     if shaping.length_penalty:
         penalty = shaping.length_penalty * sum(trace.sampled_tokens() for trace in traces)
         reward, metrics["length_penalty"] = reward - penalty, penalty
-    return Episode(reward=reward, metrics=metrics)
+    return Episode(reward=reward, metrics=metrics, turn_rewards=episode.turns_of(player))

@@ -19,8 +19,10 @@ from envlib.env.temperatures import assign_temperatures, check_default_temperatu
 from envlib.env.timeouts import ThreadPerCall
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.redaction import redact
+from envlib.runtime.warn_once import warn_once
 from envlib.types.group import ScoredDataGroup
 from envlib.types.plain import plain_metrics
+from envlib.types.protocol import MAX_SKIPPED_TASKS, TaskSkipping
 from envlib.types.sampled_calls import SampledCall, recording_calls
 from envlib.types.serialization import SerializedGroup
 from envlib.types.ticket import Ticket, current_ticket, task_index
@@ -52,6 +54,7 @@ class EnvRunner:
         name: The environment's name in metrics and logs.
         episodes: The environment's `EpisodeRunner`, which runs single episodes.
         inputs: Fingerprints what the environment's results depend on.
+        health: Watches the share of errors and the variance of the rewards.
     """
 
     def __init__(self, env: BaseEnv, seed: int, wait_timeout: float) -> None:
@@ -59,7 +62,7 @@ class EnvRunner:
         self.name = env_name(type(env), env.config)
         self.seed = seed
         self.inputs = EnvInputs(env)
-        self._health = HealthMonitor(self.name, env.config.max_error_share)
+        self.health = HealthMonitor(self.name, env.config.max_error_share)
         self._seed = f"{seed}/{self.name}"
         self._task_counter = itertools.count()
         self._backlog: deque[Any] = deque()
@@ -120,6 +123,19 @@ class EnvRunner:
         fixed |= self.inputs.for_journal(data)
         return {"command": command, "env": self.name, "seed": self.seed} | fixed
 
+    def task_skipping(self) -> TaskSkipping | None:
+        """Return what the rollout API needs for `env.skip_epochs`, if that is set. Call `load` first."""
+        config = self.env.config
+        if not config.skip_epochs:
+            return None
+        if self.episodes.overrides("get_next_item"):
+            raise DistaffError("env.skip_epochs needs the tasks of `tasks`, but `get_next_item` picks them")
+        if not config.ensure_scores_are_not_same:
+            raise DistaffError("env.skip_epochs skips dropped tasks, so it needs ensure_scores_are_not_same")
+        if (count := len(self.env.cached_tasks("train"))) > MAX_SKIPPED_TASKS:
+            raise DistaffError(f"env.skip_epochs takes up to {MAX_SKIPPED_TASKS:,} tasks, but has {count:,}")
+        return TaskSkipping(seed=self._seed, tasks=count, epochs=config.skip_epochs)
+
     async def groups(self, number: int, version: int | None = None) -> list[ScoredDataGroup]:
         """Like `serialized_groups`, but with the per-token fields as lists."""
         return [serialized.group() for serialized in await self.serialized_groups(number, version)]
@@ -136,7 +152,7 @@ class EnvRunner:
         try:
             groups = await contain(partial(self._collect, number))
         except asyncio.CancelledError:
-            self._health.observe(start_index, [])  # the item is kept for when the ticket is reissued
+            self.health.observe(start_index, [])  # the item is kept for when the ticket is reissued
             raise
         except Unreachable:
             raise
@@ -148,7 +164,7 @@ class EnvRunner:
             group.env, group.key = self.name, f"{number}.{index}" if index else str(number)
             group.errors = list(map(redact, group.errors))
         metadata[0].metrics |= await self.episodes.take_metrics()
-        self._health.observe(start_index, metadata)
+        self.health.observe(start_index, metadata)
         return [*groups[1:], groups[0]]
 
     async def evaluation(self, version: int | None = None) -> dict[str, float]:
@@ -180,6 +196,8 @@ class EnvRunner:
             item, index = self._items[number]
             async with self.episodes.guarded(partial(task_label, item, "training", index)):
                 result, backlog = await self.episodes.collect(item)
+        if backlog and self.env.config.skip_epochs:
+            warn_once("a backlog item takes a task's ticket, so env.skip_epochs may skip the wrong task")
         self._backlog += backlog or []
         results = result if isinstance(result, list) else [result]
         groups = [self._serialize(group, calls) for group in results if group is not None]

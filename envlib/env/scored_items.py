@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypedDict
 
 from envlib.runtime.warn_once import warn_once
 from envlib.types.group import DICT_FIELDS, ScoredDataGroup
+from envlib.types.group_checks import UNSUPPORTED
 from envlib.types.plain import plain_json, plain_metrics
 
 Item = Any
@@ -16,9 +17,7 @@ _REQUIRED = ("tokens", "masks", "scores")
 _FILLERS: dict[str, Any] = {"messages": None, "overrides": {}, "truncated": False}
 """The keys that a sequence may lack, and what its group then holds in their place."""
 _ALL_OR_NONE = ("inference_logprobs", "ref_logprobs", "versions")
-_UNSUPPORTED = ("advantages", "images", "distill_token_ids", "distill_logprobs")
-"""These are passed on, so that the group's check refuses them by name."""
-_ITEM_KEYS = (*_REQUIRED, *_FILLERS, *_ALL_OR_NONE, *_UNSUPPORTED, *DICT_FIELDS, "temperature")
+_ITEM_KEYS = (*_REQUIRED, *_FILLERS, *_ALL_OR_NONE, *UNSUPPORTED, *DICT_FIELDS, "temperature")
 _READ_KEYS = {
     "overrides": ("temperature", "set_advantage_to_zero"),
     "generation_params": ("temperature",),
@@ -64,8 +63,8 @@ def fields_of_items(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             fields[key] = [item[key] if is_filled(item.get(key)) else copy(_FILLERS[key]) for item in items]
         elif key in DICT_FIELDS:
             fields[key] = {name: value for entries in values for name, value in entries.items()}
-        elif key in _UNSUPPORTED or (key in _ALL_OR_NONE and len(values) == len(items)):
-            fields[key] = values
+        elif key in UNSUPPORTED or (key in _ALL_OR_NONE and len(values) == len(items)):
+            fields[key] = values  # the group's check refuses an unsupported field by its name
         elif key in _ALL_OR_NONE:
             warn_once(f"{key} is left out of a group, because only some of its sequences have it")
         elif key != "temperature":

@@ -67,6 +67,8 @@ class Policy:
         """The episode's policies by the names that `agent` gave them. The original has the empty name."""
         self.last_text: str | None = None
         """For the original policy, the last completion of any player that is not an untrained call."""
+        self.turns, self.has_overlapped, self._running = 0, False, 0
+        """The number of trained calls so far, and whether any two calls have run at the same time."""
 
     def agent(self, name: str) -> "Policy":
         """Return the policy of one player. Its completions are trained with that player's reward.
@@ -83,6 +85,9 @@ class Policy:
             player = self.players[name] = copy.copy(self)
             vars(player).update(
                 recorded=[],
+                turns=0,
+                has_overlapped=False,
+                _running=0,
                 _replies=ReplyHistory(self._tokenizer),
                 _seeds=random.Random(f"{self._seed}/{name}"),
             )
@@ -199,6 +204,7 @@ class Policy:
             self.recorded.clear()  # evaluation trains nothing, and a document may have a million tokens
         record_call(self.recorded, [*prompt, {"role": "assistant", "content": text}], completion)
         self.players.get("", self).last_text = text
+        self.turns += 1
 
     async def _sample(
         self, ids: list[int], as_text: dict[str, Any], max_tokens: int | None, stop: str | Sequence[str]
@@ -207,7 +213,9 @@ class Policy:
         stops = [stop] if isinstance(stop, str) else stop
         # Some servers match stop strings against text without special tokens, so those are passed as ids too.
         added = self._tokenizer.added_tokens_decoder if stops and self._tokenizer is not None else {}
-        completion = await self._client.generate(
+        self.has_overlapped |= self._running > 0
+        self._running += 1
+        request = self._client.generate(
             ids,
             max_tokens=self._config.max_tokens if max_tokens is None else max_tokens,
             temperature=self._config.temperature if self.training else self._config.eval_temperature or 0.0,
@@ -220,6 +228,10 @@ class Policy:
             tokenizer=self._tokenizer,
             as_text=as_text,
         )
+        try:
+            completion = await request
+        finally:
+            self._running -= 1
         if self.training and not completion.token_ids:
             raise DistaffError("the completion is empty. Hidden reasoning may have used up max_tokens")
         return completion

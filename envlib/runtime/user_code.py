@@ -10,8 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from envlib.runtime import pickled_code
 from envlib.runtime.errors import DistaffError, first_line
 
+FILE_SUFFIXES = (".py", pickled_code.SUFFIX)
+"""A source with one of these endings is a file, and any other is the name of a module."""
 _ROOT = Path(__file__).resolve().parents[2]
 _LIBRARIES = [
     Path(sysconfig.get_path("stdlib")).resolve(),
@@ -24,7 +27,9 @@ def import_source(source: str, prefix: str) -> ModuleType:
 
     The user's other files become importable, but cannot shadow Distaff's `server` or `trainer`.
     """
-    path = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    path = Path(source).expanduser().resolve() if source.endswith(FILE_SUFFIXES) else None
+    if path and path.suffix == pickled_code.SUFFIX:
+        return pickled_code.load_module(path, prefix + path.stem)
     if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     if path is None:
@@ -41,7 +46,7 @@ def import_function(path: str, key: str) -> Callable[..., Any]:
     source, _, name = path.rpartition(":")
     if not source or not name.isidentifier():
         raise DistaffError(f"{key} must be FILE.py:name or module:name, but is '{path}'")
-    if source.endswith(".py") and not Path(source).expanduser().is_file():
+    if source.endswith(FILE_SUFFIXES) and not Path(source).expanduser().is_file():
         raise DistaffError(f"{key}: there is no file '{source}' (looked from {Path.cwd()})")
     try:
         module = import_source(source, "distaff_user_")
@@ -73,13 +78,21 @@ def module_file(name: str) -> Path | None:
     return next(filter(None, (_file_under(Path(folder), name) for folder in sys.path)), None)
 
 
-def source_files(cls: type) -> dict[Path, ast.Module]:
+def file_of(source: str) -> Path | None:
+    """Return the file with the source text of a `.py` file, a pickle or a module, without importing it."""
+    if not source.endswith(FILE_SUFFIXES):
+        return module_file(source)
+    path = Path(source).expanduser().resolve()
+    return path if path.suffix == ".py" else pickled_code.source_path(path)
+
+
+def syntax_trees(cls: type) -> dict[Path, ast.Module]:
     """Return the syntax trees of the files that define a class, and of the user's modules that they import.
 
     The import statements are read, so a module counts even if only a function imports it.
     """
-    own_file = module_file(cls.__module__)
-    pending = [module_file(base.__module__) for base in cls.__mro__]
+    own_file = pickled_code.SOURCES.get(cls) or module_file(cls.__module__)
+    pending = [*(module_file(base.__module__) for base in cls.__mro__), own_file]
     trees: dict[Path, ast.Module] = {}
     while pending:
         path = pending.pop()

@@ -20,6 +20,11 @@ LATER_SETTINGS = {
     "trainer.importance_sampling": "token_truncate",
     "trainer.importance_low": 0.0,
     "trainer.importance_high": 2.0,
+    "trainer.turn_discount": 1.0,
+    "teacher.model": None,
+    "teacher.coef": 1.0,
+    "teacher.reward_coef": 1.0,
+    "teacher.served": False,
 }
 """The settings that the first release did not save, with the values that describe what it did."""
 

@@ -4,6 +4,7 @@ import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.storage.journal import NEWEST_LINE_FORMAT, settings_path
@@ -42,12 +43,17 @@ def read_dump(
             yield number, file.tell(), group
 
 
-def dump_model(path: Path) -> str | None:
-    """Return the model that sampled a dump, or `None` if its `.settings` file is missing or unreadable."""
+def dump_settings(path: Path) -> dict[str, Any]:
+    """Return how a dump was made, or nothing if the dump or its `.settings` file is missing or unreadable."""
     try:
-        model = json.loads(settings_path(path).read_bytes())["settings"]["model"]
+        return dict(json.loads(settings_path(path).read_bytes())["settings"]) if path.exists() else {}
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None
+        return {}
+
+
+def dump_model(path: Path) -> str | None:
+    """Return the model that sampled a dump, if that is known."""
+    model = dump_settings(path).get("model")
     return model if isinstance(model, str) else None
 
 

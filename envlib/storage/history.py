@@ -24,7 +24,14 @@ FORMAT = 1
 RUN = "run"
 """The part of the history that holds the model and the settings outside `env`."""
 # `distaff run` picks new ports at each start, and a URL may hold a password.
-_ADDRESSES = {"api.port", "api.url", "inference.port", "inference.urls", "openai.base_url"}
+_ADDRESSES = {
+    "api.port",
+    "api.url",
+    "inference.port",
+    "inference.urls",
+    "openai.base_url",
+    "teacher.base_url",
+}
 
 Parts = Mapping[str, tuple[Inputs, SettingRule]]
 """By the name of each part of a run, its current inputs and the rule for its settings."""

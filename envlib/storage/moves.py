@@ -1,6 +1,7 @@
 """Recognizing and finding files whose project folder has been renamed or copied."""
 
 import filecmp
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,9 @@ def relocated(value: Any, run_dir: Path, former_dir: str | None) -> Any:
         return [relocated(item, run_dir, former_dir) for item in value]
     if not (isinstance(value, str) and value.startswith("/")):
         return value
-    source, colon, class_name = value.partition(".py:")  # `env.type` may end in the name of a class
-    path, here = Path(source + colon[:-1]), run_dir.resolve()
+    named = re.fullmatch(r"(?s)(.*?\.(?:py|pkl))(:.*)", value)  # `env.type` may end in the name of a class
+    source, member = named.groups() if named else (value, "")
+    path, here = Path(source), run_dir.resolve()
     candidates = []
     if former_dir:
         old_root, new_root = Path(former_dir), here
@@ -64,4 +66,4 @@ def relocated(value: Any, run_dir: Path, former_dir: str | None) -> Any:
         tails = [Path(*path.parts[start:]) for start in range(2, len(path.parts))]
         candidates = [root / tail for tail in tails for root in here.parents[:-1]]
     found = next((candidate for candidate in candidates if existing_path(str(candidate))), path)
-    return value if found == path else f"{found}{colon[-1:]}{class_name}"
+    return value if found == path else f"{found}{member}"

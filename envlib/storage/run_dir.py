@@ -17,6 +17,8 @@ HISTORY = "history.json"
 METRICS = "metrics.jsonl"
 STORE = "rollouts.db"
 METRICS_FORMAT = 1
+SFT_SAMPLES, SFT_HELD_OUT = "sft.jsonl", "sft_held_out.jsonl"
+"""The tokenized rows of a supervised run, as dumps."""
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:

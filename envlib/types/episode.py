@@ -156,6 +156,10 @@ class RecordedTrace:
     def sampled_tokens(self) -> int:
         return len(self._logprobs)
 
+    def turn_lengths(self) -> list[int]:
+        """Return the number of tokens that each call sampled."""
+        return [span.stop - span.start for span in self._sampled_spans]
+
     def lacks_logprobs(self) -> bool:
         """Whether the server returned only text, so that every log-probability is NaN."""
         return bool(np.isnan(self._logprobs).all())
@@ -207,6 +211,7 @@ class Episode:
         Episode(reward=1.0, metrics={"turns": 3}, answer="42")
         Episode(parts={"correct": 1.0, "format": 0.2})
         Episode(rewards={"white": 1.0, "black": -1.0})
+        Episode(reward=1.0, turn_rewards=[0.0, -0.1, 0.5])
         Episode(error="JudgeDown: the judge returned status 503")
 
     A number may be of any real type, including a NumPy array or a torch tensor with one element. `Episode()`
@@ -233,8 +238,27 @@ class Episode:
     """The named parts of the reward, which is their sum under `env.shaping.weights`. Each is also logged."""
     rewards: dict[str, float] = field(default_factory=dict)
     """The reward of each player, by the name that it has in `Policy.agent`. `reward` is then their mean."""
+    turn_rewards: list[float] | dict[str, list[float]] = field(default_factory=list)
+    """A reward for each trained call, in order, or such a list for each player. They add to `reward`, but a
+    call gets no credit for the rewards of earlier calls."""
+
+    def turns_of(self, player: str) -> list[float]:
+        """Return the turn rewards of a player. The policy itself is the player `""`."""
+        by_player = self.turn_rewards if isinstance(self.turn_rewards, dict) else {"": self.turn_rewards}
+        return by_player.get(player, [])
+
+    def total_reward(self) -> float:
+        """Return the reward with the turn rewards added. With players, it is the mean over the players."""
+        players = {*self.rewards, *self.turn_rewards} if isinstance(self.turn_rewards, dict) else {""}
+        turns = math.fsum(reward for player in players for reward in self.turns_of(player))
+        return (self.reward or 0.0) + turns / max(1, len(players))
 
     def __post_init__(self) -> None:
+        if isinstance(turns := self.turn_rewards, dict):
+            turns = {plain_text(name): list(map(plain_reward, values)) for name, values in turns.items()}
+        object.__setattr__(
+            self, "turn_rewards", turns if isinstance(turns, dict) else list(map(plain_reward, turns))
+        )
         reward = None if self.reward is None else plain_reward(self.reward)
         for name in ("parts", "rewards"):
             if given := getattr(self, name):
@@ -245,7 +269,7 @@ class Episode:
                     raise ValueError("an episode has one of reward, parts and rewards, but not several")
                 reward = plain_reward(combined)
                 object.__setattr__(self, name, values)
-        if reward is not None and self.error is not None:
+        if (reward is not None or self.turn_rewards) and self.error is not None:
             raise ValueError("an episode has a reward or an error: give exactly one")
         object.__setattr__(self, "reward", reward)
         if self.error is not None:

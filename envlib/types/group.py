@@ -48,9 +48,9 @@ class ScoredDataGroup(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1, 2, 3] = 1
+    format: Literal[1, 2, 3, 4] = 1
     """A group is written as format 2 only if it has `routes`, and as format 3 only if a sequence is trained
-    at another temperature than `temperature`."""
+    at another temperature than `temperature`. Only a group with `turns` has format 4."""
     tokens: list[list[int]] = []
     masks: list[list[int]] = []
     """Per token: its id where it is trained, and -100 elsewhere."""
@@ -69,6 +69,9 @@ class ScoredDataGroup(BaseModel):
     """Per sequence: the routed experts during sampling. `deserialize_routed_experts` decodes them."""
     truncated: list[bool] | None = None
     """Per sequence: whether the token limit truncated one of its completions."""
+    turns: list[list[tuple[int, float]]] | None = None
+    """Per sequence: the number of trained tokens and the reward of each turn, if turns have rewards of their
+    own. An episode's score includes them."""
     temperature: float = 1.0
     """The temperature of the sequences for which no other field states one. See `temperature_of`."""
     metrics: dict[str, float] = {}
@@ -102,13 +105,15 @@ class ScoredDataGroup(BaseModel):
         # method has no return type, because pydantic then keeps the schema of the fields.
         fields = write(self)
         fields |= {name: None for name in fields if self._is_unfilled(name)}
-        for name in ("routes", "truncated", "distill_token_ids", "distill_logprobs", "env_id"):
+        for name in ("routes", "truncated", "turns", "distill_token_ids", "distill_logprobs", "env_id"):
             if name not in self:
                 fields.pop(name, None)
         if "routes" in self and "format" in fields:
             fields["format"] = 2
         if "format" in fields and any(value not in (None, self.temperature) for value in self._stated()):
             fields["format"] = 3  # an older release would train every sequence at `temperature`
+        if "format" in fields and self.turns:
+            fields["format"] = 4
         return fields
 
     def _is_unfilled(self, name: str) -> bool:
@@ -163,7 +168,7 @@ class ScoredDataGroup(BaseModel):
         routed = any(entry is not None for entry in experts)
         return cls(
             format=2 if routed else 1,
-            scores=[float(scored[index][0].reward or 0) for index in indices],
+            scores=[scored[index][0].total_reward() for index in indices],
             messages=[trace.messages for trace in sequences],
             episodes=indices,
             routes=serialize_routed_experts(tokens, experts) if routed else None,
@@ -185,9 +190,19 @@ class ScoredDataGroup(BaseModel):
         """Return the indices of the episodes that have a truncated completion."""
         return set(itertools.compress(self.episode_indices(), self.truncated or []))
 
+    def turns_by_episode(self) -> list[list[tuple[int, float]]]:
+        """Return the `turns` of each episode, over all its sequences, in the order of `rewards`."""
+        turns: dict[int, list[tuple[int, float]]] = {episode: [] for episode in self.episode_indices()}
+        for episode, of_sequence in zip(self.episode_indices(), self.turns or [], strict=False):
+            turns[episode] += of_sequence
+        return list(turns.values())
+
     def has_signal(self) -> bool:
-        """Whether the rewards differ. If they are all equal, every advantage is zero."""
-        return not all_equal(self.scores)
+        """Whether the rewards differ, in all or at some turn. If they do not, every advantage is zero."""
+        if not all_equal(self.scores):
+            return True
+        by_turn = itertools.zip_longest(*self.turns_by_episode(), fillvalue=(0, 0.0))
+        return not all(all_equal([reward for _, reward in turn]) for turn in by_turn)
 
     def oldest_version(self) -> int | None:
         return min((version for row in self.versions or [] for version in row if version >= 0), default=None)

@@ -18,6 +18,8 @@ PER_TOKEN = {
     "ref_logprobs": np.float64,
 }
 """The fields of a group that have an entry for each token, and their dtypes."""
+UNSUPPORTED = ("advantages", "images", "distill_token_ids", "distill_logprobs")
+"""The fields of Atropos that Distaff's own trainer cannot train on."""
 Arrays = Mapping[str, list[NDArray[Any]]]
 """For each field of `PER_TOKEN` that a group has, one array for each sequence."""
 
@@ -50,7 +52,7 @@ def check_shape(
     """Check what any trainer needs of a group. The per-token fields are read from `arrays`."""
     tokens, scores, temperature = arrays["tokens"], group["scores"], group["temperature"]
     # `messages` may have any length: Atropos leaves out the sequences that have none.
-    per_sequence = "scores", "episodes", "routes", "truncated", "overrides"
+    per_sequence = "scores", "episodes", "routes", "truncated", "overrides", "turns"
     fields = {name: group[name] for name in per_sequence} | dict(arrays)
     for name, values in fields.items():
         if len(values or []) != len(tokens) and (values or name in ("masks", "scores")):
@@ -71,14 +73,22 @@ def check_shape(
             )
         sequence = {name: values[index] for name, values in arrays.items() if values}
         _check_sequence(sequence, index, vocab_size or 2**31)
+        if group["turns"]:
+            _check_turns(group["turns"][index], sequence["masks"], index)
     check_routed_experts(group["routes"] or [], tokens, route_shape)
 
 
 def check_supported(group: _Group) -> None:
-    """Reject the fields of Atropos that Distaff's own trainer cannot train on."""
-    for name in ("advantages", "images", "distill_token_ids", "distill_logprobs"):
+    """Reject a group that has any of the `UNSUPPORTED` fields."""
+    for name in UNSUPPORTED:
         if group[name]:
             raise ValueError(f"{name} cannot be trained on. Leave it out")
+
+
+def _check_turns(turns: list[tuple[int, float]], mask: NDArray[Any], index: int) -> None:
+    trained = np.count_nonzero(mask != NO_LOSS)
+    if sum(count for count, _ in turns) != trained or not all(n > 0 and abs(r) < 1e30 for n, r in turns):
+        raise ValueError(f"turns[{index}] must divide the {trained} trained tokens, and have finite rewards")
 
 
 def _check_sequence(sequence: dict[str, NDArray[Any]], index: int, vocab_size: int) -> None:

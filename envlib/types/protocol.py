@@ -9,6 +9,8 @@ from envlib.types.routed_experts import RoutedExpertsShape
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
+MAX_SKIPPED_TASKS = 10**7
+"""The most tasks under `env.skip_epochs`. The rollout API shuffles them once for each epoch."""
 
 
 class WireModel(BaseModel):
@@ -54,6 +56,16 @@ class TrainerInfo(WireModel):
     wandb_project: str = "distaff"
     earlier_models: list[str] = []
     """Other names of the run's model that the trainer has accepted, such as its path before a move."""
+    has_teacher: bool = False
+    """With a teacher, a group whose rewards are all equal still has a learning signal, and is kept."""
+
+
+class TaskSkipping(WireModel):
+    """How an environment's tickets map to its tasks, and for how long a task without signal is skipped."""
+
+    seed: str = Field(max_length=1000)
+    tasks: Positive = Field(le=MAX_SKIPPED_TASKS)
+    epochs: Positive = Field(le=1000)
 
 
 class EnvInfo(WireModel):
@@ -63,6 +75,7 @@ class EnvInfo(WireModel):
     weight: float = Field(1.0, gt=1e-12)
     drop_no_signal: bool = True
     group_size: Positive | None = None
+    skipping: TaskSkipping | None = None
 
 
 class Step(WireModel):
@@ -81,6 +94,8 @@ class Published(WireModel):
 
     version: Count
     evaluate: bool = False
+    evaluation_step: Count | None = None
+    """With `evaluate`, the step of an evaluation that began under an earlier version, and goes on."""
 
 
 class Finish(WireModel):
@@ -115,6 +130,9 @@ class Work(WireModel):
     """Whether the servers report a weight version. False under an Atropos trainer, which sets none."""
     final_step: int = 0
     """The step of the last checkpoint."""
+    evaluation_step: int | None = None
+    """The step to report the evaluation under, if it is earlier than `version`."""
+    has_teacher: bool = False
 
 
 class Evaluation(WireModel):
@@ -179,4 +197,6 @@ class Status(WireModel):
     """How many times a group that was already stored has been posted again."""
     atropos_envs: list[str] = []
     """The environments that registered through the Atropos-compatible routes."""
+    skipped: dict[str, int] = {}
+    """The number of tasks that each environment is skipping under `env.skip_epochs`."""
     finished: str | None

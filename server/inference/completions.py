@@ -136,13 +136,19 @@ class Completions:
         if isinstance(body, CompletionRequest) and body.echo:
             for choice in response["choices"]:
                 prompt, top = prompts[choice["index"]], body.logprobs
-                tokens = [] if top is None else await self._prompt_logprobs(prompt, top, adapter)
+                tokens = (
+                    []
+                    if top is None
+                    else await self._prompt_logprobs(prompt, top, adapter, body.echo_temperature)
+                )
                 builder.prepend(choice, prompt, tokens)
         return JSONResponse(response)
 
-    async def _prompt_logprobs(self, prompt: list[int], top: int, adapter: Adapter | None) -> list[Token]:
+    async def _prompt_logprobs(
+        self, prompt: list[int], top: int, adapter: Adapter | None, temperature: float
+    ) -> list[Token]:
         try:
-            return await asyncio.wrap_future(self.engine.prompt_logprobs(prompt, top, adapter))
+            return await asyncio.wrap_future(self.engine.prompt_logprobs(prompt, top, adapter, temperature))
         except (FloatingPointError, RuntimeError) as error:
             raise HttpError(500, f"computing prompt log-probabilities failed: {first_line(error)}") from None
 

@@ -80,7 +80,7 @@ class Engine:
         self._enqueue(lambda: self._waiting.extend(sequences))
 
     def prompt_logprobs(
-        self, prompt: list[int], alternatives: int, adapter: Adapter | None
+        self, prompt: list[int], alternatives: int, adapter: Adapter | None, temperature: float = 1.0
     ) -> Future[list[Token]]:
         """Compute a prompt's log-probabilities. This works while paused, and does not use the KV cache."""
 
@@ -90,7 +90,7 @@ class Engine:
             previous, packed = self.adapters.active, self._logits is cached_logits
             try:
                 self.adapters.activate(adapter)
-                return compute_prompt_logprobs(self._model, prompt, alternatives, packed)
+                return compute_prompt_logprobs(self._model, prompt, alternatives, packed, temperature)
             finally:
                 self.adapters.activate(previous)
 

@@ -25,8 +25,10 @@ class _OneSequence:
         return attend_last(query, key, value, scale, window)
 
 
-def compute_prompt_logprobs(model: Any, ids: list[int], alternatives: int, packed: bool) -> list[Token]:
-    """Return the log-probability of every token after the first, at temperature 1.
+def compute_prompt_logprobs(
+    model: Any, ids: list[int], alternatives: int, packed: bool, temperature: float = 1.0
+) -> list[Token]:
+    """Return the log-probability of every token after the first.
 
     `packed` says that the model uses packed attention, and so needs an attention backend.
     """
@@ -37,6 +39,8 @@ def compute_prompt_logprobs(model: Any, ids: list[int], alternatives: int, packe
         end = min(start + stride, len(ids) - 1)
         inputs = torch.tensor([ids[:end]], device=model.device)
         logprobs = logprobs_at(model, inputs, [*range(start, end)], **options)
+        if temperature != 1:
+            logprobs = (logprobs / temperature).log_softmax(-1)
         targets = ids[start + 1 : end + 1]
         values = logprobs[range(end - start), targets]
         if not values.isfinite().all():

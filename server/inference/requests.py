@@ -97,6 +97,7 @@ class CompletionRequest(SamplingRequest):
     prompt: list[int] | str | list[list[int]] | list[str]
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = False
+    echo_temperature: float = Field(1.0, ge=1e-6, le=1000)
     logprobs: int | None = Field(None, ge=0, le=20)
     add_special_tokens: bool = True
 
@@ -104,6 +105,8 @@ class CompletionRequest(SamplingRequest):
     def _check_echo(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens must be at least 1, unless echo is true")
+        if self.echo_temperature != 1 and not self.echo:
+            raise ValueError("echo_temperature needs echo")
         if self.echo and (self.stream or self.n > 1):
             raise ValueError("the embedded server does not support echo with stream, or with n above 1")
         return self

@@ -80,6 +80,7 @@ class RolloutApi:
             dropped=dropped,
             repeats=run["repeats"],
             atropos_envs=self._ledger.env_names(pulls_tickets=False),
+            skipped=self._ledger.task_filter.counts(),
             finished=self._liveness.finished,
         )
 
@@ -112,7 +113,9 @@ class RolloutApi:
             ledger.admit()
             work.version = version
             work.tickets = sorted(set(ledger.tickets(request.env)) - set(request.tickets))
-            work.evaluate = request.env in ledger.evaluating() and request.evaluating != version
+            step, work.has_teacher = ledger.evaluation_step(), ledger.trainer.has_teacher
+            work.evaluate = request.env in ledger.evaluating() and request.evaluating != step
+            work.evaluation_step = step if work.evaluate and step != version else None
             return work if work.tickets or work.evaluate else None
 
         return await liveness.poll(new_work) or run_state()
@@ -148,7 +151,7 @@ class RolloutApi:
 
     async def published(self, weights: protocol.Published) -> None:
         _ = self._ledger.trainer  # raises if no trainer has registered
-        self._ledger.publish(weights.version, weights.evaluate)
+        self._ledger.publish(weights.version, weights.evaluate, weights.evaluation_step)
         self._ledger.admit()  # here too, because an Atropos environment never calls /v1/work
         self._liveness.trainer_seen()
 

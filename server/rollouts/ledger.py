@@ -26,6 +26,7 @@ from envlib.types.serialization import SerializedGroup
 from server.rollouts.errors import Conflict, InvalidGroup, NotFound, QueueFull
 from server.rollouts.ledger_reader import LedgerReader, StoredGroups, by_task
 from server.rollouts.store import flush, open_store
+from server.rollouts.task_filter import TaskFilter
 
 log = logging.getLogger("distaff")
 
@@ -49,6 +50,7 @@ class Ledger(LedgerReader):
         super().__init__(open_store(path))
         self.config = config or ApiConfig()
         self._path, self._transaction_depth = path, 0
+        self.task_filter = TaskFilter(self.db)
 
     def flush(self) -> None:
         """Make the store's file complete by itself. Every transaction is durable without this."""
@@ -149,9 +151,13 @@ class Ledger(LedgerReader):
         if (paced, self.run["leased_step"]) != (self.trainer, self.run["version"]):
             self._write("UPDATE run SET trainer = ?, version = leased_step", [paced.model_dump_json()])
 
-    def publish(self, version: int, evaluate: bool) -> None:
-        """Record the weight version that the inference servers hold, and whether to evaluate it."""
-        self._write("UPDATE run SET version = ?, evaluate = ?", [version, evaluate])
+    def publish(self, version: int, evaluate: bool, evaluation_step: int | None = None) -> None:
+        """Record the weight version that the inference servers hold, and whether to evaluate.
+
+        `evaluation_step` names an evaluation that began under an earlier version.
+        """
+        age = 0 if evaluation_step is None else max(0, version - evaluation_step)
+        self._write("UPDATE run SET version = ?, evaluate = ?", [version, evaluate * (1 + age)])
 
     def lease(self, step: int) -> Lease | None:
         """Return the batch for `step`, or `None` while its groups are still being sampled.
@@ -187,6 +193,7 @@ class Ledger(LedgerReader):
             self._write("UPDATE tasks SET step = ? WHERE step IS NULL AND state = 'dropped'", [step])
             self._write("UPDATE run SET leased_step = ?", [step])
             self._write("INSERT OR REPLACE INTO leases VALUES (?, ?)", [step, uuid.uuid4().hex])
+            self.task_filter.mark(step)
             return self._batch(step)
 
     def commit(self, step: int, oldest: int | None = None) -> None:
@@ -217,13 +224,15 @@ class Ledger(LedgerReader):
         An environment that does not pull tickets (an Atropos one) is still issued them, so that all
         environments mix by weight. A new environment starts at the lowest virtual time of the active ones.
         """
-        self._write(
-            "INSERT INTO envs (name, weight, drop_no_signal, group_size, asks, next_ticket, turn) "
-            "VALUES (?1, ?2, ?3, ?4, ?5, 0, (SELECT coalesce(min(turn), 0) FROM envs WHERE active)) "
-            "ON CONFLICT (name) DO UPDATE "
-            "SET weight = ?2, drop_no_signal = ?3, group_size = ?4, asks = ?5, active = 1",
-            [info.name, info.weight, info.drop_no_signal, info.group_size, pulls_tickets],
-        )
+        with self.transaction():
+            self._write(
+                "INSERT INTO envs (name, weight, drop_no_signal, group_size, asks, next_ticket, turn) "
+                "VALUES (?1, ?2, ?3, ?4, ?5, 0, (SELECT coalesce(min(turn), 0) FROM envs WHERE active)) "
+                "ON CONFLICT (name) DO UPDATE "
+                "SET weight = ?2, drop_no_signal = ?3, group_size = ?4, asks = ?5, active = 1",
+                [info.name, info.weight, info.drop_no_signal, info.group_size, pulls_tickets],
+            )
+            self.task_filter.configure(info.name, info.skipping)
 
     def retire_env(self, name: str) -> None:
         """Stop issuing tickets to an environment, and drop its open tasks as abandoned."""
@@ -247,10 +256,11 @@ class Ledger(LedgerReader):
             for _ in range(self._tickets_to_issue()):
                 if (env := self.db.execute(query, [native_trainer]).fetchone()) is None:
                     break
-                self.open_task(env["name"], str(env["next_ticket"]))
+                ticket = self.task_filter.next_ticket(env["name"], env["next_ticket"])
+                self.open_task(env["name"], str(ticket))
                 self._write(
-                    "UPDATE envs SET next_ticket = next_ticket + 1, turn = turn + 1 / weight WHERE name = ?",
-                    [env["name"]],
+                    "UPDATE envs SET next_ticket = ?, turn = turn + 1 / weight WHERE name = ?",
+                    [ticket + 1, env["name"]],
                 )
 
     def add(self, group: SerializedGroup) -> bool:
@@ -292,7 +302,8 @@ class Ledger(LedgerReader):
         except ValueError as error:
             self.refuse(task, str(error))
             return str(error)
-        no_signal = self.env(task["env"])["drop_no_signal"] and not metadata.has_signal()
+        needs_signal = self.env(task["env"])["drop_no_signal"] and not trainer.has_teacher
+        no_signal = needs_signal and not metadata.has_signal()
         with self.transaction():
             reason = "no_episodes" if not metadata.scores else "no_signal" if no_signal else None
             self._set_outcome(task, outcome, reason, len(metadata.scores))

@@ -169,11 +169,16 @@ class LedgerReader:
         rows = self.db.execute("SELECT body FROM evaluations WHERE step = ? ORDER BY env", [step])
         return [Evaluation.model_validate_json(row["body"]) for row in rows]
 
+    def evaluation_step(self) -> int | None:
+        """Return the step whose evaluation the trainer has asked for, if any."""
+        run = self.run
+        return run["version"] + 1 - run["evaluate"] if run["evaluate"] else None
+
     def evaluating(self) -> list[str]:
-        """List the environments that have yet to evaluate the current weights."""
-        if not self.run["evaluate"]:
+        """List the environments that have yet to finish that evaluation."""
+        if (step := self.evaluation_step()) is None:
             return []
-        done = {evaluation.env for evaluation in self.evaluations(self.run["version"])}
+        done = {evaluation.env for evaluation in self.evaluations(step)}
         return [name for name in self.env_names(pulls_tickets=True) if name not in done]
 
     def counts(self) -> TaskCounts:

@@ -16,7 +16,7 @@ _FORMAT_1 = """
 CREATE TABLE run (
     trainer TEXT,                    -- TrainerInfo, as last registered
     version INTEGER,                 -- the weight version that the inference servers hold
-    evaluate INTEGER NOT NULL,       -- whether that version is to be evaluated
+    evaluate INTEGER NOT NULL,       -- 0, or 1 + the versions since the one that is to be evaluated
     leased_step INTEGER NOT NULL,    -- the last step that was given a batch
     final_step INTEGER NOT NULL      -- the last step that a checkpoint covers
 );

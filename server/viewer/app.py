@@ -23,7 +23,7 @@ from server.viewer.curves import MOST_POINTS as MOST_POINTS
 from server.viewer.curves import Curves, Line, Points
 from server.viewer.episodes import GroupDecoder, Json
 from server.viewer.index import Filter, Index
-from server.viewer.sources import DumpSource, RunSource, Source
+from server.viewer.sources import open_source
 
 log = logging.getLogger("distaff")
 
@@ -37,7 +37,7 @@ class Viewer:
 
     def __init__(self, path: Path, tokenizer: str | None = None) -> None:
         self._path, self._tokenizer_name = path, tokenizer
-        self._source: Source = RunSource(path) if path.is_dir() else DumpSource(path)
+        self._source = open_source(path)
         self.index = Index(self._source)
         self._reader_lock = threading.Lock()
         self._curves, self._curves_lock = Curves(), threading.Lock()

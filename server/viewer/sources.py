@@ -3,12 +3,12 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envlib.runtime.errors import DistaffError
 from envlib.storage.dumps import dump_model, read_dump
-from envlib.storage.run_dir import STORE, MetricsFollower, read_metrics
+from envlib.storage.run_dir import METRICS, SFT_SAMPLES, STORE, MetricsFollower, read_metrics
 from envlib.types.group import ScoredDataGroup
 from envlib.types.protocol import Outcome
 from envlib.types.serialization import SerializedGroup
@@ -114,4 +114,29 @@ class DumpSource:
         return 0
 
 
+class OfflineRunSource(DumpSource):
+    """Follows a run that samples nothing: its metrics, and the rows of `distaff sft` if it has any."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._metrics, self._has_rows = MetricsFollower(run_dir), (run_dir / SFT_SAMPLES).exists()
+        self._path, self._offset, self._line, self._line_offsets = run_dir / SFT_SAMPLES, 0, 0, {}
+
+    def updates(self) -> Iterator[Entry]:
+        return (replace(entry, state="saved") for entry in (super().updates() if self._has_rows else []))
+
+    def metrics(self) -> list[dict[str, float]]:
+        return read_metrics(self._path.parent)
+
+    def new_metrics(self) -> tuple[bool, list[dict[str, float]]]:
+        return self._metrics.read_new()
+
+
 Source = RunSource | DumpSource
+
+
+def open_source(path: Path) -> Source:
+    """Return the source for a dump or for any kind of run."""
+    if not path.is_dir():
+        return DumpSource(path)
+    offline = not (path / STORE).exists() and any((path / name).exists() for name in (SFT_SAMPLES, METRICS))
+    return OfflineRunSource(path) if offline else RunSource(path)

@@ -31,6 +31,11 @@ def grpo_advantage(group: AdvantageInputs) -> Tensor:
     return (group.rewards - group.rewards.mean()) / (group.rewards.std() + 1e-6)
 
 
+def unit_advantage(group: AdvantageInputs) -> Tensor:
+    """1 for every episode, as in supervised fine-tuning."""
+    return torch.ones_like(group.rewards)
+
+
 def dr_grpo_advantage(group: AdvantageInputs) -> Tensor:
     """The reward minus the group's mean.
 

@@ -39,6 +39,8 @@ class LossInputs:
     importance_weights: Tensor | None = None
     """The configured off-policy correction, by which a loss should multiply each token. The trainer always
     gives it. The default is the token's ratio of old to rollout probability, capped at `IMPORTANCE_CAP`."""
+    teacher_logprobs: Tensor | None = None
+    """Under the teacher, if there is one. `advantages` already has the distillation term."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ def cispo(inputs: LossInputs) -> LossOutputs:
     """
     above, below = _outside_clip_range(inputs)
     return LossOutputs(cispo_loss(*_arguments(inputs)) * _weights(inputs), above | below)
+
+
+def sft(inputs: LossInputs) -> LossOutputs:
+    """The cross-entropy of supervised fine-tuning."""
+    return LossOutputs(-inputs.logprobs, torch.zeros_like(inputs.logprobs, dtype=torch.bool))
 
 
 def policy_loss(

@@ -76,6 +76,7 @@ def check_user_functions(config: RunConfig) -> None:
             clip_high=trainer.clip_high,
             ref_logprobs=old - 0.2 if trainer.kl_coef else None,
             importance_weights=torch.ones(5),
+            teacher_logprobs=old + 0.3 if config.teacher.enabled else None,
         )
         try_out(f"trainer.loss ({trainer.loss})", partial(loss, inputs))
 

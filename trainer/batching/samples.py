@@ -17,6 +17,8 @@ from envlib.types.serialization import AnyGroup, SerializedGroup, as_serialized
 from trainer.algorithms.advantages import AdvantageFn, AdvantageInputs
 from trainer.algorithms.aggregation import token_weights
 from trainer.algorithms.registry import shipped
+from trainer.algorithms.turns import turn_advantages
+from trainer.teacher import TEACHER_LOGPROBS
 
 Advantage = float | NDArray[np.floating[Any]]
 
@@ -46,6 +48,8 @@ class TrainingSample:
     """What samples are sorted by: each input token, combined with a hash of its replayed experts."""
     routed_experts: RoutedExperts | None = None
     """The experts to replay, from the first input on."""
+    teacher_logprobs: float | NDArray[np.float32] = 0.0
+    """A served teacher's values for the trained tokens, if there is such a teacher."""
 
 
 def training_samples(
@@ -55,6 +59,7 @@ def training_samples(
     routing_replay: bool = False,
     constant: float = 1,
     advantage: AdvantageFn | None = None,
+    turn_discount: float = 1.0,
 ) -> list[TrainingSample]:
     """Build the samples of one optimizer update.
 
@@ -65,7 +70,7 @@ def training_samples(
     episode_index: dict[tuple[int, int], int] = {}
     for group_index, serialized in enumerate(map(as_serialized, groups)):
         group = serialized.metadata
-        advantages = _advantages(serialized, advantage or shipped(algorithm).advantage)
+        advantages = _advantages(serialized, advantage or shipped(algorithm).advantage, turn_discount)
         experts = deserialize_routed_experts(group.routes) if routing_replay and group.routes else None
         for index, episode in enumerate(group.episode_indices()):
             sample = _sample(serialized, index, advantages[index])
@@ -94,7 +99,7 @@ def shared_inputs(first: TrainingSample, second: TrainingSample) -> int:
     return shared if same_experts == len(left) == len(right) else same_experts
 
 
-def _advantages(serialized: SerializedGroup, function: AdvantageFn) -> list[Advantage]:
+def _advantages(serialized: SerializedGroup, function: AdvantageFn, turn_discount: float) -> list[Advantage]:
     """Return the advantage of each sample. An episode's array of advantages is dealt out in sample order."""
     group = serialized.metadata
     rewards, truncated = group.rewards(), group.truncated_episodes()
@@ -108,7 +113,12 @@ def _advantages(serialized: SerializedGroup, function: AdvantageFn) -> list[Adva
         torch.tensor(list(lengths.values())),
         torch.tensor([episode in truncated for episode in rewards]),
     )
-    values = dict(zip(rewards, function(inputs), strict=True))
+    results = (
+        function(inputs)
+        if not group.turns
+        else turn_advantages(function, inputs, group.turns_by_episode(), turn_discount)
+    )
+    values = dict(zip(rewards, results, strict=True))
     return [values[n][span].numpy() if values[n].ndim else float(values[n]) for n, span in spans]
 
 
@@ -130,6 +140,7 @@ def _sample(serialized: SerializedGroup, index: int, advantage: Advantage) -> Tr
         advantage=0.0 if group.override_of(index).get("set_advantage_to_zero") else advantage,
         weight=0.0,
         prefix_keys=input_ids,
+        teacher_logprobs=arrays[TEACHER_LOGPROBS][index][trained] if TEACHER_LOGPROBS in arrays else 0.0,
     )
 
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.storage.files import commit
-from envlib.storage.run_dir import checkpoint_path, list_checkpoints
+from envlib.storage.run_dir import checkpoint_path, checkpoint_step, list_checkpoints
 from envlib.types.protocol import DataCursor
 from modellib.tensor_files import stored_tensors
 from trainer.checkpoint.integrity import STATE, checksums, read_state
@@ -131,9 +131,9 @@ def save(
         ) from None
 
 
-def prune(run_dir: Path, keep: int) -> None:
-    """Delete all but the newest `keep` checkpoints."""
-    for checkpoint in list_checkpoints(run_dir)[:-keep]:
+def prune(run_dir: Path, keep: int, best: int | None = None) -> None:
+    """Delete all checkpoints but the newest `keep`, and that of the step `best`."""
+    for checkpoint in (path for path in list_checkpoints(run_dir)[:-keep] if checkpoint_step(path) != best):
         # Rename it first, so that a crash cannot leave a half-deleted checkpoint under a valid name.
         trash = checkpoint.with_name(".pruned")
         shutil.rmtree(trash, ignore_errors=True)

@@ -65,7 +65,7 @@ def _start(run_dir: Path, config: RunConfig) -> Any:
         id=id_file.read_text(encoding="utf-8").strip(),
         resume="allow",
         dir=run_dir,
-        config=config.model_dump(mode="json", exclude={"env", "openai"}),  # these may hold API keys
+        config=config.public_values(),
         settings=wandb.Settings(init_timeout=INIT_SECONDS, login_timeout=INIT_SECONDS),
     )
     run.define_metric("*", step_metric="step")

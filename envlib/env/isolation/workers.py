@@ -15,8 +15,11 @@ from types import FunctionType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import cloudpickle
+
 from envlib.env.isolation import worker_main
 from envlib.env.timeouts import ThreadPerCall
+from envlib.runtime import pickled_code
 from envlib.runtime.errors import DistaffError, first_line
 
 T = TypeVar("T")
@@ -87,7 +90,10 @@ class _Call(pickle.Pickler):
         self.pickled = io.BytesIO()
         super().__init__(self.pickled)
         try:
-            self.dump((function, args))
+            if pickled_code.SOURCES:  # the environment came from a notebook, so its functions have no file
+                cloudpickle.dump((function, args), self.pickled)
+            else:
+                self.dump((function, args))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise DistaffError(
                 f"run_in_process cannot send {self.name} and its arguments to a worker: {first_line(error)}. "

@@ -1,9 +1,12 @@
 import { element, short } from "./dom.js";
 
 // Each chart's title, and a pattern for the metrics that it draws. The pattern's capture group names the line.
+// A third entry says whether the run has a use for the chart.
 const CHARTS = [
   ["Reward", /^train\/([^/]+)\/reward$/],
   ["Held-out reward", /^eval\/([^/]+)\/reward$/],
+  ["Loss", /^(train|eval)\/loss$/, (curves) => "train/epoch" in curves], // only supervised runs have epochs
+  ["KL to the teacher", /^train\/(teacher_kl)$/],
   ["Tokens in an episode", /^train\/(episode_tokens)$/],
   ["Train/inference mismatch", /^train\/logprob_gap_?(stale|)$/],
   ["Tokens a second", /^train\/(tokens_per_second)$/],
@@ -11,7 +14,7 @@ const CHARTS = [
 const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [260, 104, 44, 8, 88];
 
 export function charts(curves, lastStep, pickStep) {
-  return CHARTS.map(([title, pattern]) => {
+  return CHARTS.filter(([, , applies]) => !applies || applies(curves)).map(([title, pattern]) => {
     const names = Object.keys(curves).filter((name) => pattern.test(name)).sort();
     const lines = names.map((name) => ({ label: name.match(pattern)[1] || "fresh", points: curves[name] }));
     return lines.length ? chart(title, lines, Math.max(1, lastStep), pickStep) : null;

@@ -12,13 +12,6 @@ from tests.support import runner_for, scripted
 from trainer.batching.samples import training_samples
 
 
-@pytest.fixture(scope="module")
-def url(tiny_folder):
-    """A reply is the first word of its prompt."""
-    with scripted(tiny_folder, lambda prompt: prompt.partition("\n")[2].split()[0]) as (address, _):
-        yield address
-
-
 def env_with(rollout, **hooks):
     """`rollout` also gets the number of its episode."""
     numbers = itertools.count()

@@ -1,0 +1,162 @@
+"""The data of `distaff sft`: turning rows of `messages` into training samples, which are saved as a dump."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from envlib.config import RunConfig
+from envlib.data.fingerprints.reads import Reads
+from envlib.data.keys import key_name
+from envlib.data.record import Record
+from envlib.data.sources import read_rows
+from envlib.policy.retokenize import tokenize_for_trainer
+from envlib.policy.tools import as_plain_text, for_template
+from envlib.runtime.errors import DistaffError, first_line
+from envlib.runtime.model_fingerprints import json_digest, tokenizer_fingerprints
+from envlib.runtime.pretrained import load_tokenizer, model_folder, trusts_remote_code
+from envlib.runtime.progress import progress_bar
+from envlib.storage.dumps import dump_settings
+from envlib.storage.files import atomic_write, write_text
+from envlib.storage.journal import settings_path
+from envlib.types.episode import NO_LOSS, Message
+from envlib.types.group import ScoredDataGroup
+from envlib.types.plain import plain_json
+
+COLUMNS = ("messages", "tools", "chat_template_kwargs")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class ChatData:
+    """A source of chats, and how they are tokenized.
+
+    Attributes:
+        digest: A fingerprint of the rows, and of the settings that decide their samples.
+    """
+
+    def __init__(self, source: str, config: RunConfig) -> None:
+        self._source, self._model = source, config.required_model()
+        # A later RL run must find the prompts that this one taught.
+        self._options = next((env.get("chat_template_kwargs") or {} for env in config.env), {})
+        self._max_model_len = config.inference.max_model_len
+        with (reads := Reads()).recording():
+            self._rows = sum(1 for _ in read_rows(source, COLUMNS))
+        self.digest = json_digest([reads.rows[source], self._options, self._max_model_len])
+
+    def save(self, path: Path) -> str | None:
+        """Write a dump with one group for each row, unless it exists. Return a warning of rows left out."""
+        tokenizer_digest = json_digest(tokenizer_fingerprints(model_folder(self._model, weights=False)))
+        settings = dump_settings(path)
+        if (settings.get("data"), settings.get("tokenizer")) != (self.digest, tokenizer_digest):
+            settings_path(path).unlink(missing_ok=True)
+            settings = {"data": self.digest, "tokenizer": tokenizer_digest, "warning": self._write(path)}
+        settings |= {"command": "sft", "model": self._model}
+        write_text(settings_path(path), json.dumps({"format": 1, "settings": settings}, indent=1))
+        return settings["warning"]
+
+    def _write(self, path: Path) -> str | None:
+        tokenizer, limit, too_long = load_tokenizer(self._model), self._context_length(), []
+        with atomic_write(path) as file, progress_bar("tokenizing", "rows", self._rows) as progress:
+            for number, record in enumerate(read_rows(self._source, COLUMNS), 1):
+                group = group_of_row(tokenizer, record, self._options)
+                group.env, group.key = path.stem, str(number)
+                if limit and max(map(len, group.tokens)) > limit:
+                    too_long.append(record.where)
+                else:
+                    file.write(group.model_dump_json(exclude_none=True) + "\n")
+                progress.update()
+            if not too_long:
+                return None
+            problem = (
+                f"{len(too_long):,} of {self._rows:,} rows are left out, because they have more than the "
+                f"context's {limit:,} tokens (inference.max_model_len). The first is {too_long[0]}"
+            )
+            if len(too_long) == self._rows:
+                raise DistaffError(problem)
+        return problem
+
+    def _context_length(self) -> int | None:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(model_folder(self._model), trust_remote_code=trusts_remote_code())
+        return self._max_model_len or getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def group_of_row(tokenizer: Any, record: Record, options: dict[str, Any]) -> ScoredDataGroup:
+    """Return a row as a group of one episode, in which the assistant's tokens are trained.
+
+    Each reply is trained after the prompt that the model would be given for it. A chat is one sequence,
+    unless the template rewrites earlier turns, as it does when it drops their reasoning.
+    """
+    chat = [_message(record, n, message) for n, message in enumerate(_list_of(record, "messages", True), 1)]
+    trained = [message.pop("weight", 1) and message["role"] == "assistant" for message in chat]
+    if trained[0] or not any(trained):
+        raise record.error("messages must have an assistant's reply to train on, and a prompt before it")
+    if not isinstance(own_options := record.find("chat_template_kwargs", nested=True) or {}, dict):
+        raise record.error("chat_template_kwargs must be an object")
+    group = ScoredDataGroup(tokens=[], masks=[], messages=[])
+    try:
+        ends = [index + 1 for index, is_trained in enumerate(trained) if is_trained]
+        for end, tokens, mask in _turns(
+            tokenizer, chat, _list_of(record, "tools"), options | own_options, ends
+        ):
+            if group.tokens and tokens[: len(group.tokens[-1])] == group.tokens[-1]:
+                group.tokens.pop(), group["messages"].pop()
+                mask[: len(group.masks[-1])] = group.masks.pop()
+            group.tokens.append(tokens)
+            group.masks.append(mask)
+            group["messages"].append(plain_json(chat[:end]))
+        group.scores, group.episodes = [1.0] * len(group.tokens), [0] * len(group.tokens)
+        group.check()
+    except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise record.error(f"the chat template cannot write this chat: {first_line(error)}") from None
+    return group
+
+
+def _turns(
+    tokenizer: Any, chat: list[Message], tools: list[Any], options: dict[str, Any], ends: list[int]
+) -> Iterator[tuple[int, list[int], list[int]]]:
+    """Yield each of `ends`, with the tokens of the chat up to there and the mask of its last reply."""
+    for end in ends:
+        if tools and "tools" in str(tokenizer.chat_template):
+            messages, extra = for_template(chat[:end]), {"tools": tools}
+        else:
+            messages, extra = as_plain_text(chat[:end], tools) if tools else chat[:end], {}
+        sample = tokenize_for_trainer(tokenizer, messages, chat_template_kwargs=options | extra)
+        if all(label == NO_LOSS for label in sample["masks"]):
+            raise ValueError(f"it drops message {end}")
+        yield end, sample["tokens"], sample["masks"]
+
+
+def _list_of(record: Record, name: str, needed: bool = False) -> list[dict[str, Any]]:
+    """Return a field that is a list of objects. Datasets often hold one as JSON text, in any format."""
+    as_text = Record(record.where, record.fields, flat=True)
+    value = as_text.need(name, nested=True) if needed else as_text.find(name, nested=True) or []
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise record.error(f"{name} must be a list of objects, but is {value!r:.60}")
+    return value
+
+
+def _message(record: Record, number: int, fields: dict[str, Any]) -> Message:
+    """Return a message in OpenAI's format. Parquet gives every message every key, with nulls for the rest."""
+    message = {key_name(key): value for key, value in fields.items() if value is not None}
+    role, content = str(message.get("role")).strip().lower(), message.get("content", "")
+    if role not in ROLES:
+        raise record.error(
+            f"the role of message {number} must be one of {', '.join(ROLES)}, but is {role!r:.40}"
+        )
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" for part in content
+    ):
+        content = "".join(str(part.get("text") or "") for part in content)
+    if not isinstance(content, str) or not ("content" in message or message.get("tool_calls")):
+        raise record.error(
+            f"the content of message {number} must be text, but is {message.get('content')!r:.60}"
+        )
+    if message.get("weight", 1) not in (0, 1):
+        raise record.error(f"the weight of message {number} must be 0 or 1, but is {message['weight']!r:.40}")
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    return message | {"role": role, "content": content}
