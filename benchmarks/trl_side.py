@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import trl
@@ -70,7 +71,45 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
         self.steps[-1].setdefault("loss", logs.get("loss"))
 
 
+def report_mismatch(trainer: Any, mismatch: float) -> None:
+    """Make TRL's loss treat the completions as vLLM's, with log-probabilities that are off by a known amount."""
+    loss_of, logprobs_of = (
+        getattr(trainer, f"_{name}") for name in ("compute_loss", "get_per_token_logps_and_entropies")
+    )
+
+    def compute_loss(model: Any, inputs: dict[str, Any]) -> Any:
+        ids, mask = (
+            torch.cat([inputs[f"prompt_{n}"], inputs[f"completion_{n}"]], 1) for n in ("ids", "mask")
+        )
+        with torch.no_grad():
+            exact = logprobs_of(model, ids, mask, inputs["completion_ids"].shape[1])[0]
+        reported = exact + mismatch * inputs["completion_ids"].double().sin().float()
+        with patch.object(trainer, "use_vllm", True):
+            return loss_of(model, inputs | {"sampling_per_token_logps": reported})
+
+    vars(trainer)["_compute_loss"] = compute_loss
+
+
+def train_supervised(run: dict[str, Any], scratch: Path) -> list[dict[str, Any]]:
+    """Take one step of `SFTTrainer` on all of the run's rows, in micro-batches of two."""
+    recorder, settings = Recorder({}, run["gradient_file"]), CPU_SETTINGS | QUIET | run["settings"]
+    config = trl.SFTConfig(
+        output_dir=str(scratch),
+        model_init_kwargs={"dtype": "float32"},
+        bf16=False,
+        max_steps=1,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=len(run["rows"]) // 2,
+        **settings,
+    )
+    rows = Dataset.from_list(run["rows"], on_mixed_types="use_json")
+    trl.SFTTrainer(model=run["model"], args=config, train_dataset=rows, callbacks=[recorder]).train()
+    return recorder.steps
+
+
 def train(job: dict[str, Any], run: dict[str, Any], scratch: Path) -> list[dict[str, Any]]:
+    if run.get("trainer") == "SFT":
+        return train_supervised(run, scratch)
     trainer_name, recorder = run.get("trainer", "GRPO"), Recorder(job, run.get("gradient_file"))
     batch_size, settings = len(job["lengths"]), run["settings"]
     config = getattr(trl, f"{trainer_name}Config")(
@@ -92,6 +131,8 @@ def train(job: dict[str, Any], run: dict[str, Any], scratch: Path) -> list[dict[
         callbacks=[recorder],
     )
     recorder.fix_lengths(trainer.model)
+    if "mismatch" in run:
+        report_mismatch(trainer, run["mismatch"])
     trainer.train()
     return recorder.steps
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -27,6 +27,12 @@ from envlib.types.plain import plain_json
 
 COLUMNS = ("messages", "tools", "chat_template_kwargs")
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class _Sequence(NamedTuple):
+    messages: list[Message]
+    tokens: list[int]
+    mask: list[int]
 
 
 class ChatData:
@@ -96,19 +102,20 @@ def group_of_row(tokenizer: Any, record: Record, options: dict[str, Any]) -> Sco
         raise record.error("messages must have an assistant's reply to train on, and a prompt before it")
     if not isinstance(own_options := record.find("chat_template_kwargs", nested=True) or {}, dict):
         raise record.error("chat_template_kwargs must be an object")
-    group = ScoredDataGroup(tokens=[], masks=[], messages=[])
+    ends, sequences = [end for end, is_trained in enumerate(trained, 1) if is_trained], list[_Sequence]()
     try:
-        ends = [index + 1 for index, is_trained in enumerate(trained) if is_trained]
-        for end, tokens, mask in _turns(
-            tokenizer, chat, _list_of(record, "tools"), options | own_options, ends
-        ):
-            if group.tokens and tokens[: len(group.tokens[-1])] == group.tokens[-1]:
-                group.tokens.pop(), group["messages"].pop()
-                mask[: len(group.masks[-1])] = group.masks.pop()
-            group.tokens.append(tokens)
-            group.masks.append(mask)
-            group["messages"].append(plain_json(chat[:end]))
-        group.scores, group.episodes = [1.0] * len(group.tokens), [0] * len(group.tokens)
+        for turn in _turns(tokenizer, chat, _list_of(record, "tools"), options | own_options, ends):
+            if sequences and turn.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
+                earlier = sequences.pop().mask
+                turn.mask[: len(earlier)] = earlier
+            sequences.append(turn)
+        group = ScoredDataGroup(
+            tokens=[sequence.tokens for sequence in sequences],
+            masks=[sequence.mask for sequence in sequences],
+            messages=[plain_json(sequence.messages) for sequence in sequences],
+            scores=[1.0] * len(sequences),
+            episodes=[0] * len(sequences),
+        )
         group.check()
     except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise record.error(f"the chat template cannot write this chat: {first_line(error)}") from None
@@ -117,8 +124,8 @@ def group_of_row(tokenizer: Any, record: Record, options: dict[str, Any]) -> Sco
 
 def _turns(
     tokenizer: Any, chat: list[Message], tools: list[Any], options: dict[str, Any], ends: list[int]
-) -> Iterator[tuple[int, list[int], list[int]]]:
-    """Yield each of `ends`, with the tokens of the chat up to there and the mask of its last reply."""
+) -> Iterator[_Sequence]:
+    """Yield the chat up to each of `ends`, with only its last reply trained."""
     for end in ends:
         if tools and "tools" in str(tokenizer.chat_template):
             messages, extra = for_template(chat[:end]), {"tools": tools}
@@ -127,7 +134,7 @@ def _turns(
         sample = tokenize_for_trainer(tokenizer, messages, chat_template_kwargs=options | extra)
         if all(label == NO_LOSS for label in sample["masks"]):
             raise ValueError(f"it drops message {end}")
-        yield end, sample["tokens"], sample["masks"]
+        yield _Sequence(chat[:end], sample["tokens"], sample["masks"])
 
 
 def _list_of(record: Record, name: str, needed: bool = False) -> list[dict[str, Any]]:

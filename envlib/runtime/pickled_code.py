@@ -24,6 +24,9 @@ SUFFIX = ".pkl"
 FORMAT = 1
 SOURCES: dict[Any, Path] = {}
 """The source file of each class or function that this process has unpickled."""
+_originals: dict[str, Any] = {}
+"""What this process has pickled, by digest. Unpickling a class here would rebind the original's methods to a
+frozen copy of their variables, and the next run of a sweep would get the previous one's values."""
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -46,6 +49,8 @@ class PickledCode:
             "path": [str(Path(entry).resolve()) for entry in sys.path],
         }
         self._content, self._source = json.dumps(header).encode() + b"\n" + pickled, _source_of(value)
+        self._digest = hashlib.sha256(self._content).hexdigest()[:12]
+        _originals[self._digest] = value
 
     def spec(self, folder: Path) -> str:
         """Return the `FILE:name` by which a config refers to the code, once it is saved under `folder`."""
@@ -62,7 +67,7 @@ class PickledCode:
 
     def _path(self, folder: Path) -> Path:
         """Each version has its own folder, so a refused resume leaves the run's code as it was."""
-        return folder / hashlib.sha256(self._content).hexdigest()[:12] / f"{self.name}{SUFFIX}"
+        return folder / self._digest / f"{self.name}{SUFFIX}"
 
 
 def source_path(path: Path) -> Path:
@@ -77,10 +82,11 @@ def load_module(path: Path, name: str) -> ModuleType:
         if header["format"] > FORMAT or header["python"] != _PYTHON:
             raise DistaffError(f"it needs Python {header['python']}, and the Distaff that wrote it")
         sys.path += [entry for entry in header["path"] if entry not in sys.path]
-        value = pickle.load(file)
+        if (value := _originals.get(path.parent.name)) is None:
+            value = pickle.load(file)
+            SOURCES[value] = source_path(path)
     module = ModuleType(name)
     setattr(module, path.stem, value)
-    SOURCES[value] = source_path(path)
     return module
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from envlib.config import RunConfig, TrainerConfig
 from envlib.storage.run_dir import list_checkpoints
+from envlib.types.serialization import SerializedGroup
 from tests.support import ROOT, awkward_groups, started, tiny_tokenizer
 from trainer.checkpoint import save_load as checkpoints
 from trainer.distributed.rank_info import RankInfo
 from trainer.distributed.world import World, init_distributed
+from trainer.teacher import TEACHER_LOGPROBS
 from trainer.workers import build_learner, stop_workers, worker_loop
 
 PROBE = list(range(5, 16))
@@ -38,13 +40,23 @@ def batch(step, lone_sample):
     return groups[:1] if lone_sample else groups
 
 
+def scored(group):
+    """As a served teacher returns a group, with made-up values."""
+    serialized = SerializedGroup.of(group)
+    rows = [-(tokens % 7).astype("float32") for tokens in serialized.arrays["tokens"]]
+    return SerializedGroup(serialized.metadata, serialized.arrays | {TEACHER_LOGPROBS: rows})
+
+
 def train(config, world, run_dir, steps):
     """From the last checkpoint, if there is one. The third step has a single sample."""
     latest = next(reversed(list_checkpoints(run_dir)), None)
     learner, lines = build_learner(config, world, latest), []
     for step in range(checkpoints.read_step(latest, "tiny", lora(config)) if latest else 0, steps):
         probe = {f"probe/{n}": value for n, value in enumerate(learner.compute_logprobs(PROBE, 1, 1.0))}
-        lines.append(probe | learner.step(batch(step, lone_sample=step == 2), step))
+        groups = batch(step, lone_sample=step == 2)
+        lines.append(
+            probe | learner.step(list(map(scored, groups)) if config.teacher.base_url else groups, step)
+        )
         checkpoints.save(run_dir, step + 1, "tiny", learner, tiny_tokenizer())
     return lines
 

@@ -24,6 +24,9 @@ CASES = {
     "fsdp_chunks": (2, "qwen3", CHUNKED | {"updates_per_step": 2, "algorithm": "gspo"}),
     "fsdp_rows": (2, "lfm2", {"micro_batch_tokens": 100}),
     "fsdp_lora": (2, "llama", {"lora_rank": 3, "kl_coef": 0.1}),
+    "fsdp_teacher": (2, "llama", {"micro_batch_tokens": 24, "teacher": "local"}),
+    "tensor_teacher": (2, "llama", {"tensor_parallel": 2, "lora_rank": 3, "teacher": "local"}),
+    "fsdp_served_teacher": (2, "llama", {"teacher": "served", "updates_per_step": 2}),
     "fsdp_experts": (2, "qwen3_moe", {"routing_replay": True}),
     "tensor": (2, "llama", {"tensor_parallel": 2}),
     "tensor_biases": (2, "qwen2", {"tensor_parallel": 2}),
@@ -65,7 +68,9 @@ def config_of(folder, name, ranks):
     _, kind, settings = (CASES | BF16)[name]
     settings = {"dtype": "float32", "learning_rate": 1e-3, "weight_decay": 0.1, "compile": False} | settings
     settings |= {"ranks": ranks} if ranks > 1 else {"tensor_parallel": 1}
-    return RunConfig(model=str(folder / kind), trainer=settings)
+    teachers = {"local": {"model": str(folder / "qwen3")}, "served": {"base_url": "http://never-contacted"}}
+    teacher = teachers.get(settings.pop("teacher", None), {})
+    return RunConfig(model=str(folder / kind), trainer=settings, teacher=teacher)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
