@@ -43,7 +43,7 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "cispo": ("GRPO", {"loss_type": "cispo", "epsilon_high": 5.0}, {}),
 }
 MISMATCH, LOW, HIGH = 0.3, 0.8, 1.25
-"""For importance sampling, a token's rollout log-probability is off by `MISMATCH` times the sine of its id."""
+"""In these modes, a token's rollout log-probability is off by `MISMATCH` times the sine of its id."""
 MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 CASES |= {
     mode: (

@@ -72,7 +72,7 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
 
 
 def report_mismatch(trainer: Any, mismatch: float) -> None:
-    """Make TRL's loss treat the completions as vLLM's, with log-probabilities that are off by a known amount."""
+    """Make TRL's loss treat the completions as vLLM's, with log-probabilities off by a known amount."""
     loss_of, logprobs_of = (
         getattr(trainer, f"_{name}") for name in ("compute_loss", "get_per_token_logps_and_entropies")
     )

@@ -14,7 +14,7 @@ from envlib.config.loading import assign, config_of, find_config, read_yaml
 from envlib.config.resume import follow_moves
 from envlib.env.base import BaseEnv
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.pickled_code import PickledCode
+from envlib.runtime.user_code.pickled import PickledCode
 from envlib.storage.run_dir import read_metrics
 
 CODE = "code"

@@ -16,7 +16,7 @@ from envlib.config.resume import follow_moves
 from envlib.env.base import BaseEnv
 from envlib.env.runner import env_name
 from envlib.runtime.errors import DistaffError, first_line
-from envlib.runtime.user_code import FILE_SUFFIXES, import_source
+from envlib.runtime.user_code.sources import FILE_SUFFIXES, import_source
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import random
 
 from envlib import BaseEnv, Episode, Policy, Split
 
+RULES = "We take 1 or 2 stones in turn, and the last stone wins."
 Task = tuple[int, int]
 """The number of stones, and the seed of the random opponent."""
 
@@ -12,7 +13,7 @@ class Nim(BaseEnv):
     """Two players take one or two stones in turn. Whoever takes the last stone wins."""
 
     def tasks(self, split: Split) -> list[Task]:
-        seeds = range(10) if split == "eval" else range(10, 50)
+        seeds = range(30) if split == "eval" else range(30, 70)
         return [(stones, seed) for seed in seeds for stones in range(2, 9)]
 
     async def rollout(self, task: Task, policy: Policy) -> Episode:
@@ -22,8 +23,11 @@ class Nim(BaseEnv):
             if mover == "second" and not policy.training:
                 taken = min(stones, opponent.choice([1, 2]))
             else:
-                prompt = f"There are {stones} stones. Take 1 or 2. Whoever takes the last stone wins."
-                move = await policy.agent(mover).chat(prompt, prefill="I take ", max_tokens=1)
+                prompt, prefill = (
+                    f"{RULES} There are {stones} stones. Your move.",
+                    f"Of the {stones} stones, I take ",
+                )
+                move = await policy.agent(mover).chat(prompt, prefill=prefill, max_tokens=1)
                 if move.text not in ("1", "2"):
                     break  # an illegal move loses
                 taken = min(stones, int(move.text))

@@ -30,8 +30,7 @@ LAYERS = {
         "runtime compat",
     ],
     "trainer": [
-        "sft",
-        "offline",
+        "sft offline",
         "loop",
         "workers",
         "checkpoint weight_sync",

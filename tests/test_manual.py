@@ -89,7 +89,7 @@ def test_the_other_commands_parse_and_their_configs_load(page, call, tmp_path, m
             config = load_with_env_files(args.config, args.set)
             assert resolve_environments(config)
 
-    for name in ("run", "api", "infer", "train", "doctor", "export", "view"):
+    for name in ("run", "sft", "eval", "api", "infer", "train", "doctor", "export", "view"):
         monkeypatch.setattr(distaff.cli, f"_{name}", check_config)
     monkeypatch.setattr(envlib.commands.cli.asyncio, "run", lambda work: work.close())
     for folder in ("environments", "examples"):
@@ -103,7 +103,9 @@ def test_the_other_commands_parse_and_their_configs_load(page, call, tmp_path, m
         assert language == "sh"
         assert finished("bash", "-n", "-c", block) == (0, "")
         for words in commands(block):
-            if words[0] == "distaff" or (words[0] == "python" and not words[1].startswith("benchmarks/")):
+            if words[0] == "distaff" or (
+                words[0] == "python" and not re.match("benchmarks/|.*sweep", words[1])
+            ):
                 call(*words)
 
 

@@ -4,7 +4,6 @@ import logging
 import random
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import cache
 from typing import Any, Self
 
 from envlib.atropos.managed import ManagedServer
@@ -13,6 +12,7 @@ from envlib.clients.inference import InferenceClient
 from envlib.config import APIServerConfig
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.pretrained import encode, render_chat
+from envlib.runtime.warn_once import warn_once
 from envlib.types.ticket import current_ticket
 
 log = logging.getLogger("distaff")
@@ -61,7 +61,7 @@ class ServerManager(InferenceClient):
         """Sample `n` completions of `input_ids`, `messages` or `prompt`, and return them as token ids."""
         request, ticket, tokenizer = self._adapt_request(request), current_ticket.get(), self._env_tokenizer()
         for key in request.keys() - _SUPPORTED:
-            _warn_once(f"`{key}` is left out of calls that return token ids")
+            warn_once(f"`{key}` is left out of calls that return token ids")
         prompt, stop = self._prompt_ids(request), request.get("stop") or []
         if request["split"] == "train" and request["temperature"]:
             ticket.temperatures.append(request["temperature"])
@@ -114,10 +114,5 @@ class ServerManager(InferenceClient):
         training = current_ticket.get().training and fields.get("split", "train") == "train"
         for key, neutral in _NEUTRAL_VALUES.items() if training else []:
             if fields.pop(key, neutral) != neutral:
-                _warn_once(f"{key} is left out in training, as the trainer cannot see how it skews sampling")
+                warn_once(f"{key} is left out in training, as the trainer cannot see how it skews sampling")
         return {"temperature": self._temperature} | fields | {"split": "train" if training else "eval"}
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)

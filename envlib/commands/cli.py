@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import copy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from envlib.commands.process import PROCESS
 from envlib.commands.score import SCORE
 from envlib.commands.serve import SERVE
 from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig, Shaping
-from envlib.config.loading import load_config, parse_value, unknown_key, validate
+from envlib.config.loading import assign, load_config, parse_value, unknown_key, validate
 from envlib.config.resume import follow_moves
 from envlib.data.holdout import splitting, take_rule_used
 from envlib.env.base import BaseEnv
@@ -157,11 +158,9 @@ def _flag_fields(model: type[BaseModel]) -> Iterator[tuple[str, FieldInfo]]:
 
 def _with_flags(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return an environment's settings from its config, overridden by flags that may have dotted names."""
-    values = dict(entry)
+    values = copy.deepcopy(dict(entry))
     for key, value in flags.items():
-        section, dot, leaf = key.partition(".")
-        current = values.get(section)
-        values[section] = (current if isinstance(current, dict) else {}) | {leaf: value} if dot else value
+        assign(values, key, value)
     return values
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from envlib.config import CONFIG_FORMAT, RunConfig
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.redaction import is_secret, register_secrets
+from envlib.runtime.unicode_text import SURROGATE
 from envlib.storage.files import read_text
 
 RECIPES = Path(__file__).resolve().parents[2] / "configs"
@@ -22,7 +23,6 @@ MAX_CHARACTERS = 16 * MAX_BYTES
 MAX_DIGITS = 1000
 """The limit for integers in YAML's other bases, such as `0xff` and `1:30`. Python limits decimal ones."""
 _DECIMAL = re.compile("-?[1-9][0-9]*")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -138,7 +138,7 @@ def assign(values: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key such as `env.0.data` in nested dicts and lists."""
     node: Any = values
     *parents, leaf = key.split(".")
-    if _SURROGATE.search(key):
+    if SURROGATE.search(key):
         raise DistaffError(f"--set {key!a}: the key is not UTF-8 text")
     if len(parents) >= MAX_DEPTH:
         raise DistaffError(f"--set {key:.200}: a key may be nested {MAX_DEPTH} deep at most")
@@ -233,7 +233,7 @@ def _check_nodes(root: yaml.Node) -> None:
                     raise yaml.MarkedYAMLError(None, None, "a key cannot be a list or a map", key.start_mark)
                 if key.value in keys:
                     raise _Refused(None, None, f"'{key.value}' is set twice", key.start_mark)
-                if _SURROGATE.search(_expanded(key.value)):
+                if SURROGATE.search(_expanded(key.value)):
                     raise _Refused(None, None, f"the key {key.value!a} is not valid Unicode", key.start_mark)
                 keys.add(key.value)
                 children += [key, value]

@@ -9,7 +9,7 @@ from envlib.config.run import RunConfig
 from envlib.data.fingerprints.digests import file_digest
 from envlib.runtime.model_fingerprints import folder_fingerprints, json_digest, model_fingerprints
 from envlib.runtime.pretrained import model_folder
-from envlib.runtime.user_code import file_of
+from envlib.runtime.user_code.sources import file_of
 from envlib.storage.changes import Inputs, SettingRule, Severity
 from envlib.storage.history import History, run_settings
 from envlib.storage.moves import relocated

@@ -25,7 +25,7 @@ from envlib.runtime.model_fingerprints import (
 )
 from envlib.runtime.pretrained import model_folder
 from envlib.runtime.redaction import redact
-from envlib.runtime.user_code import is_library_file, syntax_trees
+from envlib.runtime.user_code.sources import is_library_file, syntax_trees
 from envlib.storage.changes import DataInputs, Digests, Inputs
 from envlib.storage.files import existing_path
 from envlib.storage.history import env_settings

@@ -8,6 +8,7 @@ from envlib.runtime.control_tokens import control_tokens
 from envlib.runtime.pretrained import decode, encode, render_chat
 from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import NO_LOSS
+from envlib.types.prefixes import shared_length
 
 _ANY_REPLY = "TheReplyOfThisTurn"
 _THINKING_TAG = re.compile(r"</?think>")
@@ -125,24 +126,19 @@ def _earlier_turn(tokenizer: Any, messages: list[Any], options: dict[str, Any], 
     for text in (reply, reply[: len(reply.rstrip())], trimmed):  # many templates trim a message
         ids = encode(tokenizer, prompt + text + ending)
         if ids == tokens[: len(ids)]:
-            return slice(_shared_length(encode(tokenizer, prompt), ids), len(ids))
+            return slice(shared_length(encode(tokenizer, prompt), ids), len(ids))
     raise ValueError("this chat template rewrites earlier turns, so only the last can be trained")
 
 
 def _join(tokenizer: Any, prompt: str, reply: str) -> tuple[list[int], int]:
     """Return the ids of a prompt and its reply, and the index at which the reply starts."""
     prompt_ids, ids = encode(tokenizer, prompt), encode(tokenizer, prompt + reply)
-    if (start := _shared_length(prompt_ids, ids)) < len(prompt_ids):
+    if (start := shared_length(prompt_ids, ids)) < len(prompt_ids):
         # A token spans the boundary, which no sampled token can. SentencePiece may not allow a split there.
         separate = prompt_ids + encode(tokenizer, reply)
         if decode(tokenizer, separate) == decode(tokenizer, ids):
             return separate, len(prompt_ids)
     return ids, start
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _render(tokenizer: Any, messages: list[Any], options: dict[str, Any], as_prompt: bool) -> str:

@@ -1,9 +1,12 @@
 """Making text valid Unicode, as tokenizers and JSON encoders need it."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def well_formed(value: T) -> T:

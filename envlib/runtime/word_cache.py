@@ -20,7 +20,7 @@ import numpy as np
 
 from envlib.runtime.control_tokens import control_tokens, literal_spans
 from envlib.runtime.pretrained import encode
-from envlib.runtime.unicode_text import well_formed
+from envlib.runtime.unicode_text import SURROGATE, well_formed
 
 MIN_TEXT_CHARACTERS = 512
 MAX_WORD_CHARACTERS = 64
@@ -29,7 +29,6 @@ PASSAGE_CHARACTERS = 768
 MAX_PASSAGES = 16_384
 
 _BOUNDARY = re.compile(r" (?<=[!-~] )")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _WORD_STARTS = ("a", "Z", "7", "'s", ".", "(", " b", "  ", "\n", "\t", "é", "\u0301", "糸")
 _ID = np.dtype(np.int32)
 
@@ -65,7 +64,7 @@ def token_starts(tokenizer: Any, text: str, every: int, *, literal: bool = False
         literal: Whether a control token in the text counts as ordinary characters, as it does in a message.
     """
     if not text.isascii():
-        text = _SURROGATE.sub("\ufffd", text)  # unlike `well_formed`, this keeps the offsets after a pair
+        text = SURROGATE.sub("\ufffd", text)  # unlike `well_formed`, this keeps the offsets after a pair
     if literal and (control := control_tokens(tokenizer)).pattern.search(text):
         return control.start_offsets(text)[every::every]
     if len(text) < MIN_TEXT_CHARACTERS or (cache := _cache_of(tokenizer)) is None:

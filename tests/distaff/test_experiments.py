@@ -14,9 +14,9 @@ import torch
 import distaff
 from distaff.evaluate import evaluate
 from envlib import BaseEnv, DistaffError
-from envlib.runtime import pickled_code
-from envlib.runtime.pickled_code import PickledCode
-from envlib.runtime.user_code import file_of, import_function
+from envlib.runtime.user_code import pickled
+from envlib.runtime.user_code.pickled import PickledCode
+from envlib.runtime.user_code.sources import file_of, import_function
 from envlib.storage.run_dir import checkpoint_step, list_checkpoints, read_metrics
 from tests.distaff.test_run import alive, run, running
 from tests.distaff.test_sft import weights
@@ -162,7 +162,7 @@ def test_what_cannot_be_sent_to_a_process_is_refused_before_a_run_begins(tmp_pat
 
 def test_a_pickled_function_keeps_its_variables_and_its_source(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(pickled_code, "SOURCES", {})
+    monkeypatch.setattr(pickled, "SOURCES", {})
     factor = 3
 
     def scaled(value):
@@ -170,7 +170,7 @@ def test_a_pickled_function_keeps_its_variables_and_its_source(tmp_path, monkeyp
 
     spec = PickledCode(scaled).save(tmp_path)
     assert import_function(spec, "trainer.loss") is scaled
-    monkeypatch.setattr(pickled_code, "_originals", {})  # as in another process
+    monkeypatch.setattr(pickled, "_originals", {})  # as in another process
     factor = 4
     assert import_function(spec, "trainer.loss")(2) == 6
     assert "return factor * value" in file_of(spec.rpartition(":")[0]).read_text()

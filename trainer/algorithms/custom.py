@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from envlib.runtime.errors import DistaffError, first_line
-from envlib.runtime.user_code import import_function
+from envlib.runtime.user_code.sources import import_function
 from trainer.algorithms.advantages import AdvantageFn, AdvantageInputs
 from trainer.algorithms.losses import LossFn, LossInputs, LossOutputs
 

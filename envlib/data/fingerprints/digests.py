@@ -20,7 +20,7 @@ from envlib.data.record import Record
 from envlib.data.spool import Spooled
 from envlib.data.text import open_bytes, open_text
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.user_code import is_library_file, module_file
+from envlib.runtime.user_code.sources import is_library_file, module_file
 
 MAX_DEPTH = 40
 MAX_PARSED_BYTES = 32 << 20

@@ -19,8 +19,8 @@ import cloudpickle
 
 from envlib.env.isolation import worker_main
 from envlib.env.timeouts import ThreadPerCall
-from envlib.runtime import pickled_code
 from envlib.runtime.errors import DistaffError, first_line
+from envlib.runtime.user_code.pickled import SOURCES
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ class _Call(pickle.Pickler):
         self.pickled = io.BytesIO()
         super().__init__(self.pickled)
         try:
-            if pickled_code.SOURCES:  # the environment came from a notebook, so its functions have no file
+            if SOURCES:  # the environment came from a notebook, so its functions have no file
                 cloudpickle.dump((function, args), self.pickled)
             else:
                 self.dump((function, args))

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from envlib.runtime import pickled_code
 from envlib.runtime.errors import DistaffError, first_line
+from envlib.runtime.user_code import pickled
 
-FILE_SUFFIXES = (".py", pickled_code.SUFFIX)
+FILE_SUFFIXES = (".py", pickled.SUFFIX)
 """A source with one of these endings is a file, and any other is the name of a module."""
-_ROOT = Path(__file__).resolve().parents[2]
+_ROOT = Path(__file__).resolve().parents[3]
 _LIBRARIES = [
     Path(sysconfig.get_path("stdlib")).resolve(),
     *(_ROOT / package for package in ("distaff", "envlib", "modellib", "server", "trainer")),
@@ -28,8 +28,8 @@ def import_source(source: str, prefix: str) -> ModuleType:
     The user's other files become importable, but cannot shadow Distaff's `server` or `trainer`.
     """
     path = Path(source).expanduser().resolve() if source.endswith(FILE_SUFFIXES) else None
-    if path and path.suffix == pickled_code.SUFFIX:
-        return pickled_code.load_module(path, prefix + path.stem)
+    if path and path.suffix == pickled.SUFFIX:
+        return pickled.load_module(path, prefix + path.stem)
     if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     if path is None:
@@ -83,7 +83,7 @@ def file_of(source: str) -> Path | None:
     if not source.endswith(FILE_SUFFIXES):
         return module_file(source)
     path = Path(source).expanduser().resolve()
-    return path if path.suffix == ".py" else pickled_code.source_path(path)
+    return path if path.suffix == ".py" else pickled.source_path(path)
 
 
 def syntax_trees(cls: type) -> dict[Path, ast.Module]:
@@ -91,7 +91,7 @@ def syntax_trees(cls: type) -> dict[Path, ast.Module]:
 
     The import statements are read, so a module counts even if only a function imports it.
     """
-    own_file = pickled_code.SOURCES.get(cls) or module_file(cls.__module__)
+    own_file = pickled.SOURCES.get(cls) or module_file(cls.__module__)
     pending = [*(module_file(base.__module__) for base in cls.__mro__), own_file]
     trees: dict[Path, ast.Module] = {}
     while pending:
