@@ -54,7 +54,7 @@ class Lookup(BaseEnv):
                 break
             chat += [completion.message, *(call.result(use(call)) for call in completion.tool_calls)]
             calls += len(completion.tool_calls)
-        correct = shelf_of(task) in completion.text.lower()
+        correct = shelf_of(task) in completion.answer.lower()
         bonus = 0.1 if policy.training and calls else 0.0
         return Episode(reward=correct + bonus, metrics={"calls": calls})
 

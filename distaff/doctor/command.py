@@ -16,6 +16,7 @@ from rich.text import Text
 from distaff.doctor import findings
 from distaff.doctor.findings import Finding
 from distaff.doctor.memory import could_start, report_memory
+from distaff.doctor.tool_calls import check_tool_calls
 from distaff.environments import Environment, resolve_environments
 from distaff.launcher.restarts import RestartLimit
 from distaff.launcher.servers import ManagedServers, with_ports
@@ -160,6 +161,7 @@ class Trial:
         results = [
             tokenizer_check := findings.tokenizers(env.tokenizer, self._tokenizer),
             findings.chat_template(env.tokenizer, env.config.chat_template_kwargs, eos_ids, used=not scored),
+            *check_tool_calls(env.tokenizer, env.config.chat_template_kwargs),
             findings.held_out(env.cached_tasks("train"), env.cached_tasks("eval"), custom_hooks),
             *findings.errors(sampled),
         ]

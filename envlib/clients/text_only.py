@@ -127,4 +127,5 @@ def retokenized(
         logprobs=[math.nan] * len(ids),
         versions=[version] * len(ids),
         finish_reason="stop" if match else reason,
+        stop_string=match[1] if match else None,
     )

@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from envlib.config import LOOPBACK, loopback_url
+from envlib.policy.messages import joined_parts, refuse_media
 from envlib.runtime.errors import PromptTooLong
 from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion, Message
@@ -107,6 +108,7 @@ async def _sample(policy: "Policy", params: _Request) -> list[Completion]:
     limits: dict[str, Any] = {"max_tokens": max_tokens, "stop": params.stop or ()}
     if params.messages is None and params.prompt is None:
         raise ValueError("a request needs messages, or a prompt")
+    refuse_media(params.messages or [])
     chat = list(map(_text_message, params.messages or []))
     tools = [] if params.tool_choice == "none" else params.tools or []
     calls = (
@@ -118,25 +120,31 @@ async def _sample(policy: "Policy", params: _Request) -> list[Completion]:
 
 def _text_message(message: Message) -> Message:
     """Convert an OpenAI message to the form that chat templates expect, whose content is one string."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        if any(part.get("type") != "text" for part in content):
-            raise ValueError("only text can be trained on, but a message has a part of another type")
-        content = "\n".join(part["text"] for part in content)
+    if isinstance(content := joined_parts(message.get("content")), list):
+        raise ValueError("only text can be trained on, but a message has a part of another type")
     role = "system" if message["role"] == "developer" else message["role"]
     present = {key: value for key, value in message.items() if value is not None}
     return present | {"role": role, "content": content}
+
+
+def _agent_message(completion: Completion) -> Message:
+    """Return a completion as a server with a reasoning parser would, under both names that the field has."""
+    message = completion.message
+    for index, call in enumerate(message.get("tool_calls", [])):
+        call["index"] = index
+    if message["content"].strip() != completion.answer:
+        message["content"] = completion.answer
+    if completion.reasoning:
+        message["reasoning"] = message["reasoning_content"] = completion.reasoning
+    return message
 
 
 def _response(params: _Request, completions: list[Completion]) -> Response:
     """Build the OpenAI response. A streamed response has the whole completion in a single chunk."""
     choices: list[dict[str, Any]] = []
     for index, completion in enumerate(completions):
-        message = completion.message
-        for call_index, call in enumerate(message.get("tool_calls", [])):
-            call["index"] = call_index
         key = "delta" if params.stream else "message"
-        content = {key: message} if params.messages else {"text": completion.text}
+        content = {key: _agent_message(completion)} if params.messages else {"text": completion.text}
         finish_reason = "tool_calls" if completion.tool_calls else completion.finish_reason
         choices.append({"index": index, "finish_reason": finish_reason} | content)
     prompt = len(completions[0].prompt_ids)

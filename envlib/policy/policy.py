@@ -1,17 +1,22 @@
 """`Policy`: the model as one episode sees it."""
 
 import copy
+import math
 import random
-import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from envlib.clients.inference import InferenceClient
 from envlib.config import BaseEnvConfig
+from envlib.policy.messages import refuse_media
+from envlib.policy.parsing import open_reasoning, parse_reply
+from envlib.policy.prompts import as_plain_text, prepare_chat
 from envlib.policy.replies import ReplyHistory
-from envlib.policy.tools import Tool, as_plain_text, for_template, parse_tool_calls, tool_schemas
+from envlib.policy.template_traits import read_reply
+from envlib.policy.tools import Tool, identified, tool_schemas
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.pretrained import decode, encode, render_chat, usual_special_tokens
 from envlib.runtime.unicode_text import well_formed
@@ -110,35 +115,52 @@ class Policy:
             prefill: Text that starts the assistant's turn. It is not trained, and is not part of the
                 completion's `text`. Control tokens in it are real ones.
             tools: OpenAI function schemas, or functions with type hints and Google-style docstrings. The
-                model's calls are returned in `tool_calls`, and running them is up to the caller.
+                model's calls are read in its own syntax and returned in `tool_calls`. Running them is up to
+                the caller.
             train: Pass false for a call that is not trained on, such as an opponent's or a simulated user's.
 
         Raises:
             PromptTooLong: If the prompt leaves no room for a completion.
+            DistaffError: If a message has an image, audio or a video.
         """
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
         chat, prefill = well_formed(chat), well_formed(prefill)
-        options, ids, offered = self._config.chat_template_kwargs, [], tool_schemas(tools)
-        plain = as_plain_text(chat, offered) if tools else chat
-        if self._tokenizer is not None:
-            if offered and re.search(r"\btools\b", str(self._tokenizer.chat_template)):
-                marked = self._replies.mark(for_template(chat))
-                prompt = render_chat(self._tokenizer, marked, **options | {"tools": offered})
-            else:
-                prompt = render_chat(self._tokenizer, self._replies.mark(plain), **options)
+        options, prompt, ids, offered = self._config.chat_template_kwargs, "", [], tool_schemas(tools)
+        if self._tokenizer is None:
+            refuse_media(chat)
+        else:
+            prepared, with_tools = prepare_chat(self._tokenizer, chat, offered, options, self._replies)
+            prompt = render_chat(self._tokenizer, prepared, **with_tools)
             ids = encode_cached(self._tokenizer, prompt + prefill)
+        plain = as_plain_text(chat, offered, self._replies) if offered else chat
         as_text: dict[str, Any] = {"messages": plain} | ({"chat_template_kwargs": options} if options else {})
         if prefill:
             as_text["messages"] = [*plain, {"role": "assistant", "content": prefill}]
             as_text |= {"continue_final_message": True, "add_generation_prompt": False}
         completion = await self._sample(ids, as_text, max_tokens, stop)
-        if self._tokenizer is not None:
-            self._replies.add(prefill, completion)
         text = prefill + completion.text
-        content, calls = parse_tool_calls(text) if tools else (text, [])
+        if completion.finish_reason == "stop" and completion.logprobs and math.isnan(completion.logprobs[0]):
+            prompt = (
+                ""  # a service that returns only text may have removed the reasoning that the prompt opened
+            )
+        truncated = completion.finish_reason == "length"
+        read = partial(read_reply, self._tokenizer, options, prompt, tools=offered, truncated=truncated)
+        reply, stop_string = read(text), self._stop_string(completion, stop) if offered else None
+        # The model wrote its stop string too, and that may be the end of a call.
+        if stop_string and len((whole := read(text + stop_string)).calls) > len(reply.calls):
+            reply = whole
+        completion = replace(
+            completion,
+            content=reply.content.strip() if reply.calls else text,
+            reasoning=(reply.reasoning or "").strip(),
+            answer=reply.answer.strip(),
+            tool_calls=identified(reply.calls, chat) if reply.calls else [],
+            stop_string=stop_string,
+        )
+        self._replies.add(prefill, completion, reply)
         if train:
             self._record(chat, text, completion)
-        return replace(completion, content=content, tool_calls=calls)
+        return completion
 
     async def complete(
         self,
@@ -175,7 +197,9 @@ class Policy:
         completion = await self._sample(ids, {"prompt": text}, max_tokens, stop)
         if train:
             self._record([{"role": "user", "content": decoded}], completion.text, completion)
-        return completion
+        template = None if self._tokenizer is None else self._tokenizer.chat_template
+        reply = parse_reply(completion.text, opening=open_reasoning(decoded), template=template)
+        return replace(completion, reasoning=(reply.reasoning or "").strip(), answer=reply.answer.strip())
 
     def endpoint(self) -> AbstractAsyncContextManager[str]:
         """Serve this policy at an OpenAI-compatible base URL, so that an existing agent can be trained.
@@ -193,6 +217,15 @@ class Policy:
     def traces(self) -> list[Trace]:
         """Return the training sequences of the calls so far. In evaluation, only the last call is kept."""
         return [recorded.trace() for recorded in self.recorded]
+
+    def _stop_string(self, completion: Completion, stop: str | Sequence[str]) -> str | None:
+        """Return the stop string that ended a completion. It is in the last tokens, though not in the text."""
+        stops = well_formed([stop] if isinstance(stop, str) else list(stop))
+        if completion.stop_string or not stops or self._tokenizer is None:
+            return completion.stop_string
+        longest = max(len(string.encode()) for string in stops)
+        tail = decode(self._tokenizer, completion.token_ids[-longest - 1 :])
+        return min((string for string in stops if string in tail), key=tail.index, default=None)
 
     def _record(self, prompt: list[Message], text: str, completion: Completion) -> None:
         if not self.training:

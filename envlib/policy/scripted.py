@@ -6,6 +6,7 @@ from typing import Any
 from envlib.config import BaseEnvConfig
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError
+from envlib.runtime.pretrained import encode
 from envlib.runtime.unicode_text import well_formed
 from envlib.types.episode import Completion, Message
 
@@ -17,19 +18,28 @@ class ScriptedPolicy(Policy):
         episode = await env.rollout(task, policy)
         assert episode.reward == 1 and len(policy.prompts) == 2
 
-    Stop strings and tool calls are handled as they are in a real completion. Each byte counts as one token,
-    and `max_tokens` is not applied.
+    Stop strings, reasoning and tool calls are handled as they are in a real completion, and `max_tokens` is not
+    applied. Without a tokenizer, calls are read in every known syntax, and each byte counts as one token.
 
     Args:
         replies: The text of each completion in order; or one text for every call; or a function that takes a
             call's messages and returns the text.
         training: The value of `policy.training`. Pass false to test the reward that evaluation gives.
+        tokenizer: A model's tokenizer. Prompts then go through its chat template, calls are read in its
+            syntax, and `traces` shows the training sequences that the model would have.
+        chat_template_kwargs: The options of that template, as in `env.chat_template_kwargs`.
     """
 
     def __init__(
-        self, replies: str | Iterable[str] | Callable[[list[Message]], str], *, training: bool = True
+        self,
+        replies: str | Iterable[str] | Callable[[list[Message]], str],
+        *,
+        training: bool = True,
+        tokenizer: Any = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(None, None, BaseEnvConfig(), training=training, seed="")  # type: ignore[arg-type]
+        config = BaseEnvConfig(chat_template_kwargs=chat_template_kwargs or {})
+        super().__init__(None, tokenizer, config, training=training, seed="")  # type: ignore[arg-type]
         self.prompts: list[list[Message]] = []
         """The messages of each call so far."""
         self._script = replies if isinstance(replies, str) or callable(replies) else iter(replies)
@@ -45,16 +55,19 @@ class ScriptedPolicy(Policy):
             text = self._script if isinstance(self._script, str) else next(self._script, None)
         if text is None:
             raise DistaffError(f"the script has {len(self.prompts) - 1} completions, but more were requested")
-        text = well_formed(text)
+        text, ending = well_formed(text), ""
         for stop_string in well_formed([stop] if isinstance(stop, str) else stop):
-            text = text.partition(stop_string)[0]
-        prompt = well_formed("\n".join(str(message.get("content")) for message in chat))
-        tokens = list(text.encode())
+            text, found, _ = text.partition(stop_string)
+            ending = found or ending
+        if self._tokenizer is None:
+            ids = list(well_formed("\n".join(str(message.get("content")) for message in chat)).encode())
+        tokens = list(text.encode()) if self._tokenizer is None else encode(self._tokenizer, text + ending)
         return Completion(
             text=text,
-            prompt_ids=list(prompt.encode()),
+            prompt_ids=ids,
             token_ids=tokens,
             logprobs=[0.0] * len(tokens),
             versions=[0] * len(tokens),
             finish_reason="stop",
+            stop_string=ending or None,
         )

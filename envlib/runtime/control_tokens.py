@@ -50,6 +50,10 @@ class MarkedText(str):
         return MarkedText(text, [(start, end) for start, end in spans if start < end])
 
 
+class Markup(MarkedText):
+    """A text whose spans are final, even in a system message: its other control tokens are real ones."""
+
+
 def literal_spans(text: str) -> tuple[Span, ...]:
     """Return the spans of a `MarkedText`. Any other text has none."""
     return text.literal if isinstance(text, MarkedText) else ()
@@ -85,7 +89,9 @@ class ControlTokens:
         self.pattern = re.compile(_any_of(self.ids) or "(?!)")
 
     def as_data(self, text: str) -> str:
-        """Mark every control token in a text as literal."""
+        """Mark every control token in a text as literal, unless the text is `Markup`."""
+        if isinstance(text, Markup):
+            return text
         spans = [match.span() for match in self.pattern.finditer(text)]
         return MarkedText(text, spans) if spans else text
 

@@ -33,9 +33,10 @@ class ToolCall:
             messages.append(call.result(add(**call.arguments)))
 
     Attributes:
-        id: Identifies the call within its completion.
+        id: Identifies the call within its chat.
         name: The name of the function. The model may name one that was not offered.
-        arguments: The arguments as the model wrote them. They are not checked against the tool's schema.
+        arguments: The arguments as the model wrote them. They are not checked against the tool's schema,
+            which only decides their types where the model's syntax writes "3" and 3 alike.
     """
 
     id: str
@@ -74,7 +75,14 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     """The tool calls in the text, if the request offered tools."""
     content: str | None = None
-    """For a chat, the assistant's text, including any prefill and excluding the tool calls."""
+    """For a chat, the assistant's text, including any prefill and reasoning, and excluding the tool calls."""
+    reasoning: str = ""
+    """What the model wrote while it was thinking, without the tags and the whitespace around it."""
+    answer: str = ""
+    """What the model said: its text with any prefill, but without its reasoning, its calls and the whitespace
+    around them. It is empty if the model never finished thinking."""
+    stop_string: str | None = field(default=None, compare=False, repr=False)
+    """The stop string that ended the completion. It is looked for only in a chat that offers tools."""
 
     @property
     def message(self) -> Message:
@@ -83,7 +91,7 @@ class Completion:
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
             }
             for call in self.tool_calls
         ]
