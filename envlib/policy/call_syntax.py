@@ -192,7 +192,7 @@ ALL_SYNTAXES = (HERMES, LLAMA, QWEN_XML, GLM, MISTRAL, DEEPSEEK, DSML, GEMMA, LF
 def write_calls(syntax: Syntax | None, functions: list[dict[str, Any]], as_data: Callable[[str], str]) -> str:
     """Write calls for a template that does not. The syntax is LFM2's or DeepSeek's, or else that of Hermes.
 
-    `as_data` marks the names and arguments as text. Only `+` keeps its marks, so `join` cannot be used on them.
+    `as_data` marks the names and arguments as text. Its marks survive `+`, but not `join`.
     """
     if syntax is LFM2:
         listed = ", ".join(map(_python_call, functions))

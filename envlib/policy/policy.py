@@ -138,28 +138,9 @@ class Policy:
             as_text["messages"] = [*plain, {"role": "assistant", "content": prefill}]
             as_text |= {"continue_final_message": True, "add_generation_prompt": False}
         completion = await self._sample(ids, as_text, max_tokens, stop)
-        text = prefill + completion.text
-        if completion.finish_reason == "stop" and completion.logprobs and math.isnan(completion.logprobs[0]):
-            prompt = (
-                ""  # a service that returns only text may have removed the reasoning that the prompt opened
-            )
-        truncated = completion.finish_reason == "length"
-        read = partial(read_reply, self._tokenizer, options, prompt, tools=offered, truncated=truncated)
-        reply, stop_string = read(text), self._stop_string(completion, stop) if offered else None
-        # The model wrote its stop string too, and that may be the end of a call.
-        if stop_string and len((whole := read(text + stop_string)).calls) > len(reply.calls):
-            reply = whole
-        completion = replace(
-            completion,
-            content=reply.content.strip() if reply.calls else text,
-            reasoning=(reply.reasoning or "").strip(),
-            answer=reply.answer.strip(),
-            tool_calls=identified(reply.calls, chat) if reply.calls else [],
-            stop_string=stop_string,
-        )
-        self._replies.add(prefill, completion, reply)
+        completion = self._parse(completion, prompt, prefill, chat, offered, stop)
         if train:
-            self._record(chat, text, completion)
+            self._record(chat, prefill + completion.text, completion)
         return completion
 
     async def complete(
@@ -218,8 +199,38 @@ class Policy:
         """Return the training sequences of the calls so far. In evaluation, only the last call is kept."""
         return [recorded.trace() for recorded in self.recorded]
 
+    def _parse(
+        self,
+        completion: Completion,
+        prompt: str,
+        prefill: str,
+        chat: list[Message],
+        tools: list[dict[str, Any]],
+        stop: str | Sequence[str],
+    ) -> Completion:
+        """Fill in the reasoning, the answer and the calls of a chat's completion, and remember it."""
+        text, truncated = prefill + completion.text, completion.finish_reason == "length"
+        if not truncated and completion.logprobs and math.isnan(completion.logprobs[0]):
+            prompt = ""  # a service that returns only text may remove the reasoning that the prompt opened
+        read = partial(read_reply, self._tokenizer, self._config.chat_template_kwargs, prompt)
+        reply = read(text, tools, truncated)
+        # The model wrote its stop string too, and that may be the end of a call.
+        stop_string = self._stop_string(completion, stop) if tools else None
+        if stop_string and len((whole := read(text + stop_string, tools)).calls) > len(reply.calls):
+            reply = whole
+        completion = replace(
+            completion,
+            content=reply.content.strip() if reply.calls else text,
+            reasoning=(reply.reasoning or "").strip(),
+            answer=reply.answer.strip(),
+            tool_calls=identified(reply.calls, chat) if reply.calls else [],
+            stop_string=stop_string,
+        )
+        self._replies.add(prefill, completion, reply)
+        return completion
+
     def _stop_string(self, completion: Completion, stop: str | Sequence[str]) -> str | None:
-        """Return the stop string that ended a completion. It is in the last tokens, though not in the text."""
+        """Return the stop string that ended a completion. It is in the last tokens, but not in the text."""
         stops = well_formed([stop] if isinstance(stop, str) else list(stop))
         if completion.stop_string or not stops or self._tokenizer is None:
             return completion.stop_string

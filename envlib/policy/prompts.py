@@ -4,6 +4,7 @@ Whatever the template would drop or refuse is written into the text of the messa
 """
 
 import itertools
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def prepare_chat(
         text = render_chat(tokenizer, chat, **options)
 
     The number of messages can change: a system message may be added or merged into the first user message,
-    results may be merged, and a message with several calls may be split. Unknown fields are kept.
+    results may be merged, and a message with calls may be split. Unknown fields are kept.
 
     Args:
         tokenizer: The model's tokenizer, or `None` to write the tools, calls and results as plain text.
@@ -56,6 +57,8 @@ def prepare_chat(
     traits = template_traits(tokenizer, options, bool(schemas))
     writer = _Writer(tokenizer, traits, history)
     chat = list(map(writer.message, chat))
+    if traits.moves_answer:
+        chat = [part for message in chat for part in _answer_before_calls(message)]
     if not traits.takes_several_calls:
         chat = list(_one_call_at_a_time(chat))
     if not traits.writes_results and (schemas or any(message.get("tool_calls") for message in messages)):
@@ -193,6 +196,17 @@ class _Writer:
         return MarkedText(text, literal_spans(self._control.as_reply(text)))
 
 
+def _answer_before_calls(message: Message) -> list[Message]:
+    """Give the text beside a message's calls a message of its own."""
+    if not (message.get("tool_calls") and message["content"]):
+        return [message]
+    return [{key: value for key, value in message.items() if key != "tool_calls"}, _only_calls(message)]
+
+
+def _only_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": ""}
+
+
 def _one_call_at_a_time(chat: list[Message]) -> Iterator[Message]:
     """Give each call a message of its own, which its result follows."""
     position = 0
@@ -201,19 +215,17 @@ def _one_call_at_a_time(chat: list[Message]) -> Iterator[Message]:
         if len(calls := message.get("tool_calls", [])) < 2:
             yield message
             continue
-        results = list(itertools.takewhile(lambda later: later["role"] == "tool", chat[position:]))
-        position += len(results)
-        ids = [call["id"] for call in calls]
-        for call in calls:
-            yield message | {"tool_calls": [call]}
-            message = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-            message["content"] = ""
-            # A result that names none of the calls answers the first one that is still open.
-            own = [result for result in results if result.get("tool_call_id") == call["id"]]
-            if own := own or [result for result in results if result.get("tool_call_id") not in ids]:
-                results.remove(own[0])
-                yield own[0]
-        yield from results
+        # A result that names none of the calls answers the first one that has no result.
+        ids = {call["id"] for call in calls}
+        results: defaultdict[str | None, deque[Message]] = defaultdict(deque)
+        while position < len(chat) and (result := chat[position])["role"] == "tool":
+            results[result.get("tool_call_id") if result.get("tool_call_id") in ids else None].append(result)
+            position += 1
+        for index, call in enumerate(calls):
+            yield (_only_calls(message) if index else message) | {"tool_calls": [call]}
+            if waiting := results[call["id"]] or results[None]:
+                yield waiting.popleft()
+        yield from itertools.chain.from_iterable(results.values())
 
 
 def _result_from_user(message: Message) -> Message:

@@ -34,7 +34,8 @@ class ReplyHistory:
             calls = _calls_key([(call.id, call.name, call.arguments) for call in completion.tool_calls])
             # The first is `completion.message`, and the second is the message that an agent gets.
             self._replies[reply.content.strip(), "", calls] = reply
-            self._replies[completion.answer, completion.reasoning, calls] = reply
+            if completion.reasoning or calls:
+                self._replies[completion.answer, completion.reasoning, calls] = reply
             self.has_headers |= reply.has_headers
         if self._tokenizer is None:
             return

@@ -18,8 +18,8 @@ class ScriptedPolicy(Policy):
         episode = await env.rollout(task, policy)
         assert episode.reward == 1 and len(policy.prompts) == 2
 
-    Stop strings, reasoning and tool calls are handled as they are in a real completion, and `max_tokens` is not
-    applied. Without a tokenizer, calls are read in every known syntax, and each byte counts as one token.
+    Stop strings, reasoning and tool calls are handled as they are in a real completion, and `max_tokens` is
+    not applied. Without a tokenizer, calls are read in every known syntax, and each byte counts as one token.
 
     Args:
         replies: The text of each completion in order; or one text for every call; or a function that takes a

@@ -1,4 +1,4 @@
-"""What a chat template does with tools, calls, results and reasoning, found by rendering a few small chats."""
+"""What a chat template does with tools, calls, results and reasoning, found by rendering small chats."""
 
 import json
 import os
@@ -48,6 +48,8 @@ class TemplateTraits:
     writes_calls: bool = False
     writes_results: bool = False
     takes_several_calls: bool = True
+    moves_answer: bool = False
+    """Whether the text beside a call is written after the call's result, where it ends the model's turn."""
     takes_dict_arguments: bool = True
     takes_json_arguments: bool = False
     """Whether arguments that are given as JSON text are written unchanged."""
@@ -68,7 +70,7 @@ class TemplateTraits:
     """The whitespace that the template puts between the reasoning and the answer, and before the calls."""
 
     def syntaxes(self) -> tuple[Syntax, ...]:
-        """Return the syntaxes to read: the model's own, and the two kinds of JSON that any model may write."""
+        """Return the syntaxes to read: the model's own, and the JSON that any model may write."""
         return tuple(dict.fromkeys([HERMES, LLAMA, self.syntax])) if self.syntax else ALL_SYNTAXES
 
 
@@ -104,7 +106,7 @@ def read_reply(
         return parse_reply(text, opening=opening, template=template)
     traits = template_traits(tokenizer, options, bool(tools))
     syntaxes = traits.syntaxes() if tools else ()
-    # The tokenizer's parser completes a call that was cut off, so it is not asked for the calls of such a reply.
+    # The tokenizer's parser would complete a call that was cut off.
     if traits.uses_response_template and (
         reply := parse_with_tokenizer(tokenizer, text, prompt, [] if truncated else tools)
     ):
@@ -184,6 +186,7 @@ class _Probe:
             writes_calls=True,
             writes_results=_RESULT in one,
             takes_several_calls=two.count("VALUE") > one.count("VALUE") or (bool(two) and "VALUE" not in one),
+            moves_answer=_ANSWER in self._render(_exchange(_calls(_ANSWER, arguments))).partition(_RESULT)[2],
             takes_dict_arguments=arguments == _ARGUMENTS,
             takes_json_arguments=any(form == as_json and as_json in text for form, _, text in readable),
             syntax=syntax,

@@ -48,6 +48,10 @@ class ToolCall:
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": str(content)}
 
 
+_WHOLE_TEXT = "<the whole text>"
+"""The default answer, for a completion that has not been split into parts."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     """The result of one call to `Policy.chat` or `Policy.complete`.
@@ -78,7 +82,7 @@ class Completion:
     """For a chat, the assistant's text, including any prefill and reasoning, and excluding the tool calls."""
     reasoning: str = ""
     """What the model wrote while it was thinking, without the tags and the whitespace around it."""
-    answer: str = ""
+    answer: str = _WHOLE_TEXT
     """What the model said: its text with any prefill, but without its reasoning, its calls and the whitespace
     around them. It is empty if the model never finished thinking."""
     stop_string: str | None = field(default=None, compare=False, repr=False)
@@ -100,6 +104,8 @@ class Completion:
 
     def __post_init__(self) -> None:
         check_lengths(self.token_ids, self.logprobs, self.versions)
+        if self.answer is _WHOLE_TEXT:
+            object.__setattr__(self, "answer", self.text.strip())
 
 
 def check_lengths(token_ids: list[int], logprobs: list[float], versions: list[int]) -> None:

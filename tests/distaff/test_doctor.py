@@ -12,7 +12,7 @@ from envlib.config import RunConfig
 from envlib.types.episode import merge_calls
 from tests.support import completion, embedded, free_port, save_tiny
 
-Fault = Literal["none", "flat", "truncated", "crash", "long", "leak", "length"]
+Fault = Literal["none", "flat", "truncated", "crash", "long", "leak", "length", "tools"]
 
 
 class Config(BaseEnvConfig):
@@ -30,7 +30,10 @@ class Broken(BaseEnv):
         fault = self.config.fault
         prompt = "long " * 3000 if fault == "long" and task["id"][-1] in "02468" else task["text"]
         reply = await policy.chat(
-            prompt, max_tokens=1 if fault == "truncated" else 12, stop=list("aeiou0123456789")
+            prompt,
+            max_tokens=1 if fault == "truncated" else 12,
+            stop=list("aeiou0123456789"),
+            tools=[{"name": "f"}] * (fault == "tools"),
         )
         if fault == "crash" and reply.token_ids[0] % 4 == 0:
             raise KeyError("answer")
@@ -57,6 +60,7 @@ def report(model, url, capsys, **env):
     ("fault", "topics", "words"),
     [
         ("none", [], "No fault was found"),
+        ("tools", [], "The template writes no calls, so Distaff does"),
         ("flat", ["rewards"], "6 of 6 groups have no signal"),
         ("truncated", ["length limit"], "Raise env.max_tokens"),
         ("crash", ["errors"], "KeyError: 'answer'"),
@@ -107,3 +111,19 @@ def test_a_chat_template_that_is_missing_or_drops_the_prompt_is_named(tmp_path, 
     (tmp_path / "chat_template.jinja").write_text(template)
     with embedded(folder) as url:
         assert report(folder, url, capsys)[0][0] == "chat template"
+
+
+UNREADABLE = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}RUN {{ c.function }}{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+
+
+def test_a_call_that_cannot_be_read_back_is_a_fault_only_if_tools_are_offered(tmp_path, capsys):
+    folder = save_tiny(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(UNREADABLE)
+    with embedded(folder) as url:
+        for fault, topics in [("none", []), ("tools", ["tool calls"])]:
+            faults, output = report(folder, url, capsys, fault=fault)
+            assert (faults, 'cannot be read back: the template writes "RUN' in output) == (topics, True)

@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 
 import pytest
 
 from distaff.doctor.tool_calls import check_tool_calls
 from envlib import ScriptedPolicy, render_chat
 from envlib.policy.prompts import prepare_chat
+from envlib.policy.template_traits import template_traits
 from envlib.runtime.pretrained import decode, encode
-from tests.chat_templates import TEMPLATES, needs_templates, tokenizer_of, tokenizer_with
+from tests.chat_templates import ROOT, TEMPLATES, needs_templates, tokenizer_of, tokenizer_with
 
 pytestmark = needs_templates
 
@@ -63,7 +65,7 @@ def stock(tokenizer, chat, prompt=True):
 
 
 def written(tokenizer, calls, **fields):
-    """A message with these calls, and the reply that transformers alone renders for it, if it writes them all."""
+    """A message with these calls, and the reply that transformers alone renders, if it has them all."""
     for as_json in (False, True):
         message = calling(calls, as_json, **fields)
         try:
@@ -72,7 +74,7 @@ def written(tokenizer, calls, **fields):
         except Exception:
             continue
         start = len(prompt if text.startswith(prompt) else os.path.commonprefix([text, other]))  # noqa: RUF071
-        reply = text[start:].rstrip("\n")
+        reply = text[start - text[:start].endswith("<") :].rstrip("\n")
         if all(name in reply for name, _ in calls):
             closing = "</think>" if prompt.rstrip().endswith("<think>") and "</think>" not in reply else ""
             return message, closing + next(
@@ -111,6 +113,8 @@ async def test_a_rendered_call_is_read_back_or_doctor_says_that_it_cannot_be(nam
         first, results, prompt, _ = await two_turns(tokenizer, reply)
         assert pairs(first) == calls
         assert json.dumps(pairs(first)) == json.dumps(calls)  # which tells False from 0
+        if reply.startswith("</think><\uff5ctool"):  # DeepSeek-R1's template takes the reasoning as content
+            message["content"] = "<think>\n</think>"
         expected = stock(tokenizer, [*QUESTION, message, *results])
         assert prompt.rpartition("rain?")[2] == expected.rpartition("rain?")[2]
     # Whether or not the template writes them, the prompt has the tools, and each call and result.
@@ -147,12 +151,16 @@ XML = (
     "<tool_call>\n<function=forecast>\n<parameter=city>\nOslo\n</parameter>\n"
     "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
 )
-GLM = "<tool_call>forecast<arg_key>city</arg_key><arg_value>Oslo</arg_value><arg_key>days</arg_key><arg_value>3</arg_value></tool_call>"
+GLM = (
+    "<tool_call>forecast<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
+    "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>"
+)
 MISTRAL = '[TOOL_CALLS]forecast[ARGS]{"city":"Oslo","days":3}'
 DEEPSEEK = (
     '<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>forecast\n```json\n{"city":"Oslo","days":3}\n```'
     "<|tool_call_end|><|tool_calls_end|>"
 ).translate({ord("|"): "\uff5c", ord("_"): "\u2581"})
+GEMMA = '<|tool_call>call:forecast{city:<|"|>Oslo<|"|>,days:3}<tool_call|>'
 LFM2 = '<|tool_call_start|>[forecast(city="Oslo", days=3)]<|tool_call_end|>'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 HARMONY = '<|channel|>commentary to=functions.forecast <|constrain|>json<|message|>{"city":"Oslo","days":3}'
@@ -167,6 +175,7 @@ HARMONY = '<|channel|>commentary to=functions.forecast <|constrain|>json<|messag
         ("mistral_medium_3_5", f"[THINK] Hm.\n[/THINK]\nWait. {MISTRAL}"),
         ("deepseekv3", f"Hm.\n</think>\n\nWait.{DEEPSEEK}"),
         ("deepseekv3_v3", f"<think>Hm.</think>Wait.{DEEPSEEK}"),
+        ("gemma4_v5", f"<|channel>thought\nHm.\n<channel|>Wait.{GEMMA}"),
         ("lfm2", f"<think>Hm.</think>{LFM2}Wait."),
         ("gemma", f"<think>Hm.</think>{HERMES}\nWait."),
     ],
@@ -282,3 +291,22 @@ async def test_the_tokenizers_response_template_reads_a_syntax_that_distaff_does
     assert (first.reasoning, first.answer, pairs(first), sequences) == ("Hm.", "Wait.", CALLS, 1)
     broken = (await two_turns(tokenizer, written(tokenizer, CALLS[2:])[1].replace('"args"', "")))[0]
     assert (broken.tool_calls, broken.answer) == ([], broken.text)
+
+
+def test_every_family_that_the_manual_lists_is_read_in_the_syntax_that_it_gives():
+    templates = {
+        "Qwen2.5": "qwen2_5", "Qwen3": "qwen3", "Qwen3.5": "qwen3_5_think", "Qwen3-Coder": "qwen3_coder",
+        "Nemotron 3": "nemotron_3_nano", "Llama 3.1": "llama3_1", "Llama 3.2": "llama3_2",
+        "Mistral": "mistral_medium_3_5", "GLM-4.5": "glm4moe", "GLM-5": "glm5", "Laguna": "laguna_v4",
+        "DeepSeek-V3": "deepseekv3_v2", "DeepSeek-R1": "deepseekv3", "DeepSeek-V3.1": "deepseekv3_v5",
+        "DeepSeek-V4.1": "deepseekv4_1_flash", "gpt-oss": "gptoss", "Gemma 4": "gemma4", "LFM2": "lfm2_v2",
+        "Olmo 3": "olmo3_instruct",
+    }  # fmt: skip
+    rows = re.findall(r"^\| ([^`|]+) \| `(.+)` \|$", (ROOT / "docs/tools.md").read_text(), re.MULTILINE)
+    listed = {
+        family: start.replace("\\|", "|") for families, start in rows for family in families.split(", ")
+    }
+    assert listed.keys() == templates.keys()
+    for family, start in listed.items():
+        example = template_traits(tokenizer_of(templates[family]), {}, True).example_call
+        assert "".join(start.split()) in "".join(example.split()), family
