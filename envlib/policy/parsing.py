@@ -8,7 +8,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from envlib.policy.call_syntax import Parameters, Syntax, WrittenCall, bare_json, checked_call, json_arguments
@@ -24,8 +23,7 @@ _HEADER_END = re.compile(r"<\|(?:message|end|call|return)\|>|\Z")
 _BODY_END = re.compile(r"<\|(?:end|call|return)\|>|\Z")
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     """The parts of one assistant's turn. They keep the whitespace that the model wrote around them."""
 
     text: str
@@ -53,7 +51,10 @@ class _Part(NamedTuple):
 def open_reasoning(prompt: str) -> str:
     """Return the tag and whitespace with which a prompt ends, if they open the reasoning."""
     tail = str.__getitem__(prompt, slice(-32, None))  # a `MarkedText` would visit each of its spans
-    return next((tail[tail.rindex(tag) :] for tag in THINKING_TAGS if tail.rstrip().endswith(tag)), "")
+    for tag in THINKING_TAGS:
+        if tail.rstrip().endswith(tag):
+            return tail[tail.rindex(tag) :]
+    return ""
 
 
 def parse_reply(
@@ -73,6 +74,8 @@ def parse_reply(
         template: The model's chat template, if it is known. Tags other than `<think>` then count only if the
             template has them.
     """
+    if not (syntaxes or opening or "<" in text or "[" in text):
+        return Reply(text, text, text)
     tags = tuple(
         tag
         for tag, closing in THINKING_TAGS.items()

@@ -58,15 +58,14 @@ def prepare_chat(
     writer = _Writer(tokenizer, traits, history)
     chat = list(map(writer.message, chat))
     if traits.moves_answer:
-        chat = [part for message in chat for part in _answer_before_calls(message)]
+        chat = [part for message in chat[:-1] for part in _answer_before_calls(message)] + chat[-1:]
     if not traits.takes_several_calls:
         chat = list(_one_call_at_a_time(chat))
     if not traits.writes_results and (schemas or any(message.get("tool_calls") for message in messages)):
         chat = list(map(_result_from_user, chat))
     if schemas and traits.lists_tools:
-        options = options | {
-            "tools": list(map(with_all_fields, schemas)) if traits.needs_full_schema else schemas
-        }
+        listed = list(map(with_all_fields, schemas)) if traits.needs_full_schema else schemas
+        options = options | {"tools": listed}
     elif schemas:
         chat = writer.with_tools(chat, schemas)
     if traits.alternates:
@@ -142,10 +141,8 @@ class _Writer:
             text = write_calls(traits.syntax, [call["function"] for call in calls], self._as_data)
             return fields | {"content": self._as_reply(text_of(fields)) + text}
         if not traits.takes_reasoning_and_answer and fields.get(traits.reasoning_key) and fields["content"]:
-            fields |= {
-                traits.reasoning_key: f"{fields[traits.reasoning_key]}\n\n{fields['content']}",
-                "content": "",
-            }
+            fields[traits.reasoning_key] += "\n\n" + text_of(fields)
+            fields["content"] = ""
         written = sampled.calls if sampled else [None] * len(calls)
         return fields | {"tool_calls": list(map(self._call, calls, written))}
 
@@ -153,17 +150,18 @@ class _Writer:
         """Return the content and reasoning from which the template writes a reply as it was sampled."""
         traits = self._traits
         before, after = traits.answer_padding[0], traits.answer_padding[1] if reply.calls else ""
-        if not (traits.reasoning_key or traits.closes_reasoning or (reply.has_headers and reply.calls)):
+        # Mistral's template refuses an empty message, so a reply that has only tags keeps them.
+        only_tags = not (reply.calls or reply.has_headers or (reply.answer + (reply.reasoning or "")).strip())
+        in_parts = traits.reasoning_key or traits.closes_reasoning or (reply.has_headers and reply.calls)
+        if only_tags or not in_parts:
             content = self._history.mark_part(reply.content.removesuffix(after), reply.text)
             return {"content": reply.opening + content}
         answer = reply.answer.removeprefix("" if reply.reasoning is None else before).removesuffix(after)
         texts = {"content": answer if reply.has_headers else self._history.mark_part(answer, reply.text)}
         if traits.reasoning_key and reply.reasoning and not reply.reasoning.isspace():
             before, after = traits.reasoning_padding
-            in_prompt = reply.opening[len(reply.opening.rstrip()) :]
-            texts[traits.reasoning_key] = (
-                (in_prompt + reply.reasoning).removeprefix(before).removesuffix(after)
-            )
+            reasoning = reply.opening[len(reply.opening.rstrip()) :] + reply.reasoning
+            texts[traits.reasoning_key] = reasoning.removeprefix(before).removesuffix(after)
         return texts
 
     def _given_texts(self, content: str, reasoning: str) -> Message:

@@ -20,11 +20,11 @@ from envlib.runtime.pretrained import render_chat
 from envlib.types.episode import Message
 
 _QUESTION, _ANSWER, _REASONING, _RESULT = "TheQuestion", "TheAnswer", "TheReasoning", "TheResult"
-_DESCRIPTION, _NAME, _ARGUMENTS = "TheDescription", "NAME", {"KEY": "VALUE"}
+_NAME, _ARGUMENTS = "NAME", {"KEY": "VALUE"}
 _PARAMETERS = {"type": "object", "properties": {"KEY": {"type": "string", "description": "A key."}}}
 _TOOL = {
     "type": "function",
-    "function": {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS},
+    "function": {"name": _NAME, "description": "A tool.", "parameters": _PARAMETERS},
 }
 _USER = {"role": "user", "content": _QUESTION}
 # These templates cannot be made to write a call, but their source shows which family they belong to.
@@ -113,7 +113,7 @@ def read_reply(
         rest = parse_reply(reply.answer, syntaxes, tools, template=template)
         if reply.calls or not rest.calls:
             return reply
-        return replace(reply, content=rest.content, answer=rest.answer, calls=rest.calls)
+        return reply._replace(content=rest.content, answer=rest.answer, calls=rest.calls)
     return parse_reply(text, syntaxes, tools, opening, template)
 
 
@@ -144,7 +144,7 @@ class _Probe:
     def traits(self) -> TemplateTraits:
         plain = self._render([_USER])
         in_parts = self._render([_USER | {"content": [{"type": "text", "text": _QUESTION}]}])
-        lists_tools = _DESCRIPTION in self._render([_USER], tools=[_TOOL])
+        lists_tools = self._render([_USER], tools=[_TOOL]) not in ("", self._render([_USER], tools=None))
         bare_tool = {"type": "function", "function": {"name": _NAME}}
         traits = TemplateTraits(
             takes_system=_ANSWER in self._render([{"role": "system", "content": _ANSWER}, _USER]),
@@ -166,17 +166,10 @@ class _Probe:
 
     def _with_calls(self, traits: TemplateTraits) -> TemplateTraits:
         as_json = json.dumps(_ARGUMENTS, separators=(",", ":"))
-        unwritten = "", self._render([_USER, {"role": "assistant", "content": ""}], prompt=False)
-        forms = [
-            form
-            for form in (_ARGUMENTS, as_json)
-            if self._render([_USER, _calls("", form)], False) not in unwritten
-        ]
+        forms = [form for form in (_ARGUMENTS, as_json) if self._writes(_calls("", form))]
         readable = [(form, *found) for form in forms if (found := self._read_back(_calls("", form)))]
-        # A template may write a call only if its message has no content, and would then drop every other.
-        writes_beside_text = forms and self._render(
-            [_USER, _calls(_ANSWER, forms[0])], False
-        ) != self._render([_USER, {"role": "assistant", "content": _ANSWER}], False)
+        # A template may write a call only if its message has no text, and would then drop every other call.
+        writes_beside_text = forms and self._writes(_calls(_ANSWER, forms[0]))
         if not (writes_beside_text and (readable or traits.lists_tools)):
             return self._without_calls(traits)
         arguments, syntax, example = readable[0] if readable else (forms[0], None, "")
@@ -192,6 +185,11 @@ class _Probe:
             syntax=syntax,
             example_call=example,
         )
+
+    def _writes(self, message: Message) -> bool:
+        """Whether a message's calls make a difference to the template's text."""
+        without_calls = self._render([_USER, {"role": "assistant", "content": message["content"]}], False)
+        return self._render([_USER, message], False) not in ("", without_calls)
 
     def _without_calls(self, traits: TemplateTraits) -> TemplateTraits:
         source = str(self._tokenizer.chat_template)

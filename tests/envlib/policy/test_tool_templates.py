@@ -262,6 +262,13 @@ def test_only_the_tags_of_a_call_are_real_tokens_where_distaff_writes_it(name):
     )  # one is the example
 
 
+async def test_a_reply_of_nothing_but_empty_reasoning_does_not_break_the_next_turn():
+    policy = ScriptedPolicy("[THINK][/THINK]", tokenizer=tokenizer_of("mistral_medium_3_5"))
+    first = await policy.chat(QUESTION, tools=TOOLS)
+    await policy.chat([*QUESTION, first.message, QUESTION[1]], tools=TOOLS)
+    assert len(policy.traces()) == 1
+
+
 async def test_another_familys_syntax_is_only_text():
     policy = ScriptedPolicy(f"[THINK]{MISTRAL}{XML}", tokenizer=tokenizer_of("qwen3"))
     reply = await policy.chat(QUESTION, tools=TOOLS)
