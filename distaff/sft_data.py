@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ from envlib.data.fingerprints.reads import Reads
 from envlib.data.keys import key_name
 from envlib.data.record import Record
 from envlib.data.sources import read_rows
+from envlib.policy.messages import joined_parts
+from envlib.policy.prompts import one_call_at_a_time, prepare_chat
 from envlib.policy.retokenize import tokenize_for_trainer
-from envlib.policy.tools import as_plain_text, for_template
+from envlib.policy.template_traits import template_traits
+from envlib.policy.tools import for_template
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.model_fingerprints import json_digest, tokenizer_fingerprints
 from envlib.runtime.pretrained import load_tokenizer, model_folder, trusts_remote_code
@@ -97,14 +101,13 @@ def group_of_row(tokenizer: Any, record: Record, options: dict[str, Any]) -> Sco
     unless the template rewrites earlier turns, as it does when it drops their reasoning.
     """
     chat = [_message(record, n, message) for n, message in enumerate(_list_of(record, "messages", True), 1)]
-    trained = [message.pop("weight", 1) and message["role"] == "assistant" for message in chat]
-    if trained[0] or not any(trained):
+    if _is_trained(chat[0]) or not any(map(_is_trained, chat)):
         raise record.error("messages must have an assistant's reply to train on, and a prompt before it")
     if not isinstance(own_options := record.find("chat_template_kwargs", nested=True) or {}, dict):
         raise record.error("chat_template_kwargs must be an object")
-    ends, sequences = [end for end, is_trained in enumerate(trained, 1) if is_trained], list[_Sequence]()
+    tools, sequences = _list_of(record, "tools"), list[_Sequence]()
     try:
-        for turn in _turns(tokenizer, chat, _list_of(record, "tools"), options | own_options, ends):
+        for turn in _turns(tokenizer, chat, tools, options | own_options):
             if sequences and turn.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
                 earlier = sequences.pop().mask
                 turn.mask[: len(earlier)] = earlier
@@ -117,24 +120,28 @@ def group_of_row(tokenizer: Any, record: Record, options: dict[str, Any]) -> Sco
             episodes=[0] * len(sequences),
         )
         group.check()
-    except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except (jinja2.TemplateError, DistaffError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise record.error(f"the chat template cannot write this chat: {first_line(error)}") from None
     return group
 
 
 def _turns(
-    tokenizer: Any, chat: list[Message], tools: list[Any], options: dict[str, Any], ends: list[int]
+    tokenizer: Any, chat: list[Message], tools: list[Any], options: dict[str, Any]
 ) -> Iterator[_Sequence]:
-    """Yield the chat up to each of `ends`, with only its last reply trained."""
-    for end in ends:
-        if tools and "tools" in str(tokenizer.chat_template):
-            messages, extra = for_template(chat[:end]), {"tools": tools}
-        else:
-            messages, extra = as_plain_text(chat[:end], tools) if tools else chat[:end], {}
-        sample = tokenize_for_trainer(tokenizer, messages, chat_template_kwargs=options | extra)
+    """Yield the chat up to each reply that is trained on, with only that reply in its mask."""
+    has_calls = any("tool_calls" in message for message in chat)
+    if has_calls and not template_traits(tokenizer, options, bool(tools)).takes_several_calls:
+        chat = list(one_call_at_a_time(for_template(chat)))
+    for end in (end for end, message in enumerate(chat, 1) if _is_trained(message)):
+        messages, with_tools = prepare_chat(tokenizer, chat[:end], tools, options)
+        sample = tokenize_for_trainer(tokenizer, messages, chat_template_kwargs=with_tools)
         if all(label == NO_LOSS for label in sample["masks"]):
             raise ValueError(f"it drops message {end}")
         yield _Sequence(chat[:end], sample["tokens"], sample["masks"])
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
 def _list_of(record: Record, name: str, needed: bool = False) -> list[dict[str, Any]]:
@@ -149,15 +156,13 @@ def _list_of(record: Record, name: str, needed: bool = False) -> list[dict[str, 
 def _message(record: Record, number: int, fields: dict[str, Any]) -> Message:
     """Return a message in OpenAI's format. Parquet gives every message every key, with nulls for the rest."""
     message = {key_name(key): value for key, value in fields.items() if value is not None}
-    role, content = str(message.get("role")).strip().lower(), message.get("content", "")
+    role, content = str(message.get("role")).strip().lower(), message.get("content")
+    with suppress(LookupError, TypeError):  # a part without its text is reported below
+        content = joined_parts(content)
     if role not in ROLES:
         raise record.error(
             f"the role of message {number} must be one of {', '.join(ROLES)}, but is {role!r:.40}"
         )
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in content
-    ):
-        content = "".join(str(part.get("text") or "") for part in content)
     if not isinstance(content, str) or not ("content" in message or message.get("tool_calls")):
         raise record.error(
             f"the content of message {number} must be text, but is {message.get('content')!r:.60}"

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -18,10 +17,7 @@ from distaff.doctor.findings import Finding
 from distaff.doctor.memory import could_start, report_memory
 from distaff.doctor.tool_calls import check_tool_calls
 from distaff.environments import Environment, resolve_environments
-from distaff.launcher.restarts import RestartLimit
-from distaff.launcher.servers import ManagedServers, with_ports
-from distaff.launcher.startup import is_healthy
-from distaff.launcher.supervisor import Supervisor, encode_startup_payload
+from distaff.launcher.servers import running_servers, with_ports
 from envlib.commands.cli import OFFLINE_WAIT_SECONDS
 from envlib.config import RunConfig
 from envlib.env.runner import EnvRunner
@@ -34,6 +30,7 @@ from envlib.types.weight_version import WeightVersion
 from modellib.attention_window import configured_window
 from modellib.loading import end_ids, load_model, pick_device, pick_dtype
 from trainer.learner import Learner
+from trainer.teacher import connect_teacher
 from trainer.weight_sync.mismatch import PROBE, Threshold
 from trainer.weight_sync.preflight import check_sampling, check_settings
 from trainer.weight_sync.publisher import SHORT_PROMPT
@@ -83,9 +80,10 @@ class Trial:
         self._console.print(printable(f"Sampling {self._groups} groups of {', '.join(envs)} on {name}."))
         with ExitStack() as stack:
             if self._starts_servers:
-                self._start_servers(stack)
+                logs = stack.enter_context(tempfile.TemporaryDirectory(prefix="distaff-"))
+                stack.enter_context(running_servers(config, Path(logs)))
             self._tokenizer, self._learner = load_tokenizer(name), self._build_learner()
-            self.report("servers", [server_check := self._check_servers()])
+            self.report("servers", [server_check := self._check_servers(), *self._check_teacher()])
             if server_check.verdict != "FAULT":
                 for env_name, env in envs.items():
                     self.report(env_name, asyncio.run(self._check_env(env)))
@@ -101,18 +99,6 @@ class Trial:
         self._console.print(Text(f"\n{printable(title)}", "bold"))
         self._console.print(table)
         self.faults += [finding.topic for finding in results if finding.verdict == "FAULT"]
-
-    def _start_servers(self, stack: ExitStack) -> None:
-        """Start the inference servers and wait for them. They stop when `stack` closes."""
-        config = self._config
-        logs = stack.enter_context(tempfile.TemporaryDirectory(prefix="distaff-"))
-        supervisor = stack.enter_context(Supervisor(Path(logs), encode_startup_payload(config, logs)))
-        urls, deadline = config.inference_urls, time.monotonic() + config.wait_timeout
-        servers = ManagedServers(supervisor, urls, RestartLimit(0, self._console.print))
-        with httpx.Client(trust_env=False, timeout=1) as http:
-            while not all(is_healthy(http, url) for url in urls) and time.monotonic() < deadline:
-                servers.supervise(http)
-                time.sleep(0.2)
 
     def _build_learner(self) -> Learner:
         """Build a single-device learner, which is used only to compute the trainer's log-probabilities."""
@@ -141,6 +127,15 @@ class Trial:
             self._all_fp32 &= server.is_float32()
         return Finding("ok", "servers", "The servers respond, with the trainer's model and tokenizer.")
 
+    def _check_teacher(self) -> list[Finding]:
+        try:
+            connect_teacher(self._config)
+        except DistaffError as error:
+            return [Finding("FAULT", "teacher", f"{error}.")]
+        return [
+            Finding("ok", "teacher", "The teacher has the policy's vocabulary.")
+        ] * self._config.teacher.enabled
+
     async def _check_env(self, environment: Environment) -> list[Finding]:
         never_aborting = environment.config.model_copy(update={"max_error_share": 1})
         env = environment.cls(never_aborting, environment.servers)
@@ -168,7 +163,11 @@ class Trial:
         if not scored:
             return [*results, Finding("FAULT", "rewards", "No episode was scored. Fix the faults above.")]
         for check in (findings.rewards, findings.length_limit, findings.reward_by_length):
-            results.append(check(scored))
+            results.append(finding := check(scored))
+            if self._config.teacher.enabled and finding.verdict == "FAULT":
+                results[-1] = Finding(
+                    "note", finding.topic, f"The teacher still gives a signal. {finding.text}"
+                )
         if tokenizer_check.verdict != "FAULT":
             results.append(self._check_mismatch(scored))
         return results

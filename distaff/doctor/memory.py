@@ -86,6 +86,9 @@ def estimate(config: RunConfig, shape: ModelShape, gpu: bool, capacity: float, t
     """Estimate memory use on a device with `capacity` bytes, for samples of up to `tokens` tokens."""
     inference, copies = config.inference, 1 if gpu else config.trainer.ranks
     persistent = persistent_bytes(shape, config.trainer, gpu) | {"runtime": RUNTIME_BYTES[gpu]}
+    if teacher := config.teacher.local_model:
+        weights = dtype_size(config.trainer.dtype, gpu) * ModelShape.of(teacher).parameters
+        persistent["teacher"] = weights / config.trainer.ranks
     parts: dict[str, MemoryUse] = {
         f"trainer: {name}": (size * copies,) * 2 for name, size in persistent.items()
     }

@@ -60,7 +60,7 @@ def prepare_chat(
     if traits.moves_answer:
         chat = [part for message in chat[:-1] for part in _answer_before_calls(message)] + chat[-1:]
     if not traits.takes_several_calls:
-        chat = list(_one_call_at_a_time(chat))
+        chat = list(one_call_at_a_time(chat))
     if not traits.writes_results and (schemas or any(message.get("tool_calls") for message in messages)):
         chat = list(map(_result_from_user, chat))
     if schemas and traits.lists_tools:
@@ -205,7 +205,7 @@ def _only_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": ""}
 
 
-def _one_call_at_a_time(chat: list[Message]) -> Iterator[Message]:
+def one_call_at_a_time(chat: list[Message]) -> Iterator[Message]:
     """Give each call a message of its own, which its result follows."""
     position = 0
     while position < len(chat):

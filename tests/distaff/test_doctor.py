@@ -45,9 +45,10 @@ class Broken(BaseEnv):
         return Episode(reward=rewards.get(fault, reply.token_ids[0] % 3))
 
 
-def report(model, url, capsys, **env):
+def report(model, url, capsys, teacher=None, **env):
     """Return the topics of the faults that `doctor` reports, and its whole output."""
     values = {"model": model, "inference": {"urls": [url]}, "trainer": {"device": "cpu"}}
+    values["teacher"] = {"model": teacher}
     try:
         doctor(RunConfig(**values, env={"type": f"{__file__}:Broken"} | env), None, None, groups=6)
         faults = []
@@ -127,3 +128,10 @@ def test_a_call_that_cannot_be_read_back_is_a_fault_only_if_tools_are_offered(tm
         for fault, topics in [("none", []), ("tools", ["tool calls"])]:
             faults, output = report(folder, url, capsys, fault=fault)
             assert (faults, 'cannot be read back: the template writes "RUN' in output) == (topics, True)
+
+
+def test_with_a_teacher_equal_rewards_are_no_fault_and_its_memory_counts(tiny_folder, inference_url, capsys):
+    faults, output = report(tiny_folder, inference_url, capsys, teacher=tiny_folder, fault="flat")
+    assert faults == []
+    assert "The teacher still gives a signal" in output
+    assert "trainer: teacher" in output

@@ -22,6 +22,7 @@ from envlib.data.record import Record
 from envlib.storage.run_dir import checkpoint_step, list_checkpoints, read_metrics
 from modellib.loading import load_model
 from server.viewer.app import Viewer
+from tests.chat_templates import needs_templates, tokenizer_of
 from tests.envlib.policy.test_retokenize import THOUGHT, chat, tokenizer_with
 from tests.support import (
     DISTAFF,
@@ -96,6 +97,28 @@ def test_a_tool_call_is_trained_and_its_schema_and_its_result_are_only_read():
     (text,), whole = trained(tiny_tokenizer(), messages=WITH_TOOLS, tools=json.dumps([TOOL]))
     assert text == '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><end>done<end>'
     assert "Adds." in whole
+    assert "RESULT" in whole
+
+
+@needs_templates
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "mistral", "glm4moe", "gptoss", "gemma4"]
+)
+def test_a_real_template_trains_each_of_two_calls_once_and_neither_result(name):
+    calls = [
+        {"id": f"call0000{n}", "function": {"name": "add", "arguments": {"a": f"ARG{n}"}}} for n in (0, 1)
+    ]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "RESULT"} for call in calls]
+    messages = [WITH_TOOLS[0], {"role": "assistant", "tool_calls": calls}, *results, *chat("ONE", "TWO")[1:]]
+    texts, whole = trained(tokenizer_of(name), messages=messages, tools=[TOOL])
+    assert ["".join(texts).count(word) for word in ("ARG0", "ARG1", "ONE", "TWO", "RESULT", "Adds.")] == [
+        1,
+        1,
+        1,
+        1,
+        0,
+        0,
+    ]
     assert "RESULT" in whole
 
 
