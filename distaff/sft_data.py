@@ -29,7 +29,7 @@ from envlib.types.episode import NO_LOSS, Message
 from envlib.types.group import ScoredDataGroup
 from envlib.types.plain import plain_json
 
-COLUMNS = ("messages", "tools", "chat_template_kwargs")
+COLUMNS = ("messages",)
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 

@@ -15,7 +15,7 @@ from distaff.export import export
 from distaff.launcher.origin import Start, read_origin
 from distaff.launcher.run import run
 from distaff.launcher.sft import sft
-from distaff.sft_data import group_of_row
+from distaff.sft_data import COLUMNS, group_of_row
 from envlib import DistaffError, read_rows
 from envlib.config import RunConfig
 from envlib.data.record import Record
@@ -160,10 +160,12 @@ def test_parquet_and_csv_rows_give_the_samples_of_jsonl(tmp_path):
     quoted = [";".join('"' + cell.replace('"', '""') + '"' for cell in line) for line in cells]
     (tmp_path / "a.csv").write_text("\n".join(["messages;tools", *quoted]))
     first, *others = (
-        [group_of_row(tiny_tokenizer(), row, {}).masks for row in read_rows(path, ("messages", "tools"))]
+        [group_of_row(tiny_tokenizer(), row, {}).masks for row in read_rows(path, COLUMNS)]
         for path in sorted(tmp_path.iterdir())
     )
     assert (len(first), others) == (2, [first, first])
+    (tmp_path / "b.csv").write_text("id,messages\n7," + quoted[1].removesuffix(';""'))
+    assert [row.need("id") for row in read_rows(tmp_path / "b.csv", COLUMNS)] == ["7"]
 
 
 def labelled_loss(model, chats):
