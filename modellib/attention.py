@@ -11,12 +11,26 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from envlib.runtime.errors import DistaffError, first_line
+from modellib.architectures.probe import PackingProbe
+from modellib.architectures.recurrent_layers import (
+    has_recurrent_layers,
+    hook_recurrent_layers,
+    unhook_recurrent_layers,
+)
+from modellib.architectures.softmax import Softmax, apply_sinks, explicit_attention, with_sink_token
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 
 QUERY_BLOCK = 256
+LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "attention"),
+    *("linear_attention", "conv", "mamba", "hybrid"),
+    *("mlp", "moe"),
+}
+"""The layer types that may be probed. Others, such as chunked attention, differ only in long sequences."""
 
 Scale = float | None
 """The factor that multiplies attention logits. `None` stands for 1 / sqrt(head dim)."""
@@ -26,21 +40,44 @@ class AttentionBackend(Protocol):
     """Computes attention for one forward pass, and knows which sequence each packed token belongs to."""
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
-        """Return the attention output of one layer. All tensors are [1, heads, packed tokens, head dim]."""
+        """Return the attention output of one layer. All tensors are [1, heads, packed tokens, head dim].
+
+        `softmax` is passed only for a layer with a soft cap or learned sinks.
+        """
 
 
-def attend_last(query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow) -> Tensor:
+def attend_last(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: Scale,
+    window: AttentionWindow,
+    softmax: Softmax | None = None,
+) -> Tensor:
     """Compute causal attention for the last n tokens of one sequence.
 
     `query` is [1, heads, n, head dim]. `key` and `value` are [1, KV heads, length, head dim], and end with
     the same n tokens.
     """
     attend: Callable[..., Tensor] = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    if softmax and softmax.cap:
+        # No fused kernel has a cap, so each block's logits exist, and are recomputed in the backward pass.
+        attend = partial(_attend_capped, scale=scale, softmax=softmax)
+        attend = partial(checkpoint, attend, use_reentrant=False) if torch.is_grad_enabled() else attend
+    elif softmax and softmax.sinks is not None:
+        return _attend_with_sinks(query, key, value, scale, window, softmax.sinks)
     length = key.shape[2]
     end = length - query.shape[2]
-    if end == 0 and length <= window.size:
+    if end == 0 and length <= window.size and not softmax:
         return attend(query, key, value, is_causal=True)
     # Splitting the queries into blocks skips most of the keys that the mask would hide.
     outputs = []
@@ -54,6 +91,28 @@ def attend_last(query: Tensor, key: Tensor, value: Tensor, scale: Scale, window:
         else:
             outputs.append(attend(block.flip(2), *visible, _flipped_causal(count, end, block.dtype)).flip(2))
     return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+
+
+def _attend_capped(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: Scale, softmax: Softmax
+) -> Tensor:
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    results = explicit_attention(grouped, key[:, :, None], value[:, :, None], mask, scale, softmax.cap)
+    output, lse = (part.flatten(1, 2) for part in results)
+    return output if softmax.sinks is None else apply_sinks(output, lse, softmax.sinks[:, None])
+
+
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow, sinks: Tensor
+) -> Tensor:
+    """Attend with learned sinks, as one more token at the start, which never leaves the window."""
+    count, width = query.shape[2], value.shape[3]
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    query, key, value = with_sink_token(query, key, value, sinks / scale)
+    if count + 1 == key.shape[2]:  # with a query for that token too, the kernel needs no mask
+        query = pad(query, (0, 0, 1, 0))
+    output = attend_last(query, key, value, scale, AttentionWindow(window.window, window.sinks + 1))
+    return output[:, :, -count:, :width]
 
 
 def _sinks_and_recent(states: Tensor, sinks: int, start: int, end: int) -> Tensor:
@@ -114,62 +173,69 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """The attention function that transformers calls in each layer. It delegates to the backend."""
     window = layer_window(module, options.get("sliding_window"))
-    output = attention_backend.attend(module.layer_idx, query, key, value, options.get("scaling"), window)
+    attend = attention_backend.attend
+    if (cap := options.get("softcap")) or options.get("s_aux") is not None:
+        attend = partial(attend, softmax=Softmax(cap, options.get("s_aux")))
+    output = attend(module.layer_idx, query, key, value, options.get("scaling"), window)
     return output.transpose(1, 2).contiguous(), None
 
 
-def _checked_attention_forward(module: Any, *args: Any, **options: Any) -> tuple[Tensor, None]:
+def _checked_attention_forward(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     """Refuse features that a short probe could miss, as they matter only at long lengths or large values."""
-    if options.get("softcap") is not None or options.get("s_aux") is not None:
-        raise NotImplementedError("its attention has logit soft-capping or learned sinks")
+    tensors = {name for name, option in options.items() if isinstance(option, Tensor)}
+    if attention_mask is not None:
+        raise NotImplementedError("its attention has a mask of its own")
+    if unknown := sorted(tensors - {"position_ids", "cache_position", "s_aux"}):
+        raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
     if "sliding_window" not in options and getattr(module.config, "sliding_window", None):
         raise NotImplementedError("its layers do not say which of them have a sliding window")
-    return attention_forward(module, *args, **options)
+    return attention_forward(module, query, key, value, attention_mask, **options)
 
 
 AttentionInterface.register("distaff", attention_forward)
 AttentionInterface.register("distaff_checked", _checked_attention_forward)
 
 
-class _TwoBranches:
-    """The probe's backend: a prefix of three tokens, then a branch of two, then a branch of three."""
-
-    POSITIONS = (0, 1, 2, 3, 4, 3, 4, 5)
-    SECOND_PATH = (0, 1, 2, 5, 6, 7)
-
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
-    ) -> Tensor:
-        path = list(self.SECOND_PATH)
-        first = attend_last(query[:, :, :5], key[:, :, :5], value[:, :, :5], scale, window)
-        second = attend_last(query[:, :, 5:], key[:, :, path], value[:, :, path], scale, window)
-        return torch.cat([first, second], dim=2)
-
-
 @torch.no_grad()
 def enable_packed_attention(model: Any) -> str | None:
-    """Switch the model to packed attention and return `None`, if a probe shows that its logits stay equal.
+    """Switch the model to packed sequences and return `None`, if a probe shows that its logits stay equal.
 
-    Otherwise leave the model unchanged, and return the reason as a clause about the model.
+    Otherwise leave the model unchanged, and return the reason as a clause about the model. If
+    `has_recurrent_layers(model)` is true afterwards, each forward pass also needs a `recurrent_backend`.
     """
-    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
-    if unsupported := sorted(layer_types - {"full_attention", "sliding_attention"}):
+    config = model.config.get_text_config()
+    if unsupported := sorted(set(getattr(config, "layer_types", None) or []) - LAYER_TYPES):
         return f"it has layers of type {', '.join(unsupported)}"
-    if not model.is_backend_compatible():
+    hook_recurrent_layers(model)
+    # Most hybrids do not declare that they take any attention function, so for them the probe decides.
+    if not (model.is_backend_compatible() or has_recurrent_layers(model)):
         return "its attention cannot be replaced"
-    stock, tokens = model.config._attn_implementation, torch.arange(10, 18, device=model.device)[None]
-    expected = model(tokens[:, list(_TwoBranches.SECOND_PATH)], use_cache=False).logits[:, -3:].float()
-    positions = torch.tensor([_TwoBranches.POSITIONS], device=model.device)
+    stock = model.config._attn_implementation
+    if has_soft_capped_attention(model):
+        model.set_attn_implementation("eager")  # SDPA would leave the cap out
+    probe = PackingProbe(model, attend_last)
     model.set_attn_implementation("distaff_checked")
     try:
-        output = model(tokens, position_ids=positions, use_cache=False, attention_backend=_TwoBranches())
-        tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
-        same = (output.logits[:, -3:].float() - expected).norm() <= tolerance * expected.norm()
-        reason = None if same else "packed sequences give other results than separate ones"
+        reason = probe.failure()
     except Exception as error:  # an unforeseen architecture may raise anything, and can still run unpacked
         reason = first_line(error)
+    if reason or not probe.found_recurrence:
+        unhook_recurrent_layers(model)
     model.set_attn_implementation(stock if reason else "distaff")
     return reason
+
+
+def enable_packed_attention_like(model: Any, probed: Any) -> None:
+    """Switch the model to packed sequences without a probe, which `probed`, of the same class, has passed."""
+    model.set_attn_implementation(probed.config._attn_implementation)
+    if has_recurrent_layers(probed):
+        hook_recurrent_layers(model)
+
+
+def has_soft_capped_attention(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
 
 
 def apply_attention_window(model: Any, window: AttentionWindow, unpackable: str | None) -> None:

@@ -53,6 +53,33 @@ SHAPE = {
     "eos_token_id": 0,
 }
 # Each is a model type and what sets it apart.
+LINEAR_ATTENTION = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+HYBRID = {
+    "qwen3_5_text": LINEAR_ATTENTION
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+    },
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
+    "granitemoehybrid": LINEAR_ATTENTION
+    | {
+        "mamba_n_heads": 4,
+        "mamba_n_groups": 2,
+        "mamba_d_head": 32,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 128,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "shared_intermediate_size": 32,
+        "attention_multiplier": 0.25,
+    },
+}
 PACKABLE = {
     "llama": {"tie_word_embeddings": True, "attention_dropout": 0.5},
     "qwen3": {},
@@ -61,13 +88,31 @@ PACKABLE = {
     "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    # The caps are so low that they matter to a model with small random weights.
+    "gemma2": {
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 16,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+    },
+    "gpt_oss": {
+        "sliding_window": 5,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "max_position_embeddings": 131072,
+    },
+    **HYBRID,
 }
 MOE = {
     "qwen3_moe": PACKABLE["qwen3_moe"],
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
-UNPACKABLE = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "gemma2": {"sliding_window": 5}}
+# Its Mamba-1 layers have a scan that Distaff does not know.
+UNPACKABLE = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
 FUSABLE = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -81,7 +126,11 @@ def tiny_model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **SHAPE | (PACKABLE | UNPACKABLE | MOE)[kind] | changes)
     attention = "eager" if kind == "gemma2" else None
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(".A_log"):  # a new layer forgets within a few tokens, which would hide a wrong state
+            parameter.data.uniform_(-6, -1)
+    return model
 
 
 def tuned_model(kind="llama", seed=0, **changes):

@@ -117,7 +117,7 @@ def _server_bytes(
         return weights + cache + RUNTIME_BYTES[gpu], None
     if inference.kv_cache_gib is None:
         cache = memory_share(config, server) * capacity - weights - VLLM_WORKSPACE
-    cache_tokens = cache * inference.tensor_parallel / (dtype_bytes * shape.kv_elements)
+    cache_tokens = cache * inference.tensor_parallel / max(1, dtype_bytes * shape.kv_elements)
     return weights + cache + VLLM_WORKSPACE, cache_tokens
 
 

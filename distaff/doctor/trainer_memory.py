@@ -1,6 +1,7 @@
 """Estimates the trainer's memory use on one device from a model's config.json."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from envlib.config.fields import resolve_dtype
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.pretrained import model_folder, trusts_remote_code
 from modellib import onednn
+from modellib.architectures.recurrences import CPU_SCAN_CHUNK
 from modellib.llama_style import ARCHITECTURES
 from modellib.moe_routers import is_moe
 from trainer.batching.micro_batches import max_tree_nodes
@@ -21,6 +23,7 @@ from trainer.oom import MICRO_BATCH_TOKENS
 
 COMPILED_SHARE = 2 / 3
 """The fraction of a layer's activations that is still saved for the backward pass under `torch.compile`."""
+RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,22 @@ class ModelShape:
         return self.config.num_hidden_layers
 
     @property
+    def recurrent_layers(self) -> int:
+        """The number of layers that have a convolution or a scan instead of attention."""
+        return sum(kind in RECURRENT_LAYER_TYPES for kind in getattr(self.config, "layer_types", None) or [])
+
+    @property
+    def scan(self) -> tuple[int, int, int]:
+        """A recurrent layer's heads, and the widths of a head's keys and values. All are 0 without a scan."""
+        if heads := self._setting("linear_num_value_heads", 0):
+            return heads, self.config.linear_key_head_dim, self.config.linear_value_head_dim
+        return (
+            self._setting("mamba_n_heads", 0),
+            self._setting("mamba_d_state", 0),
+            self._setting("mamba_d_head", 0),
+        )
+
+    @property
     def query_width(self) -> int:
         return self.config.num_attention_heads * self._head_width
 
@@ -69,12 +88,15 @@ class ModelShape:
     def mlp_width(self) -> int:
         """The MLP's hidden width, summed over the experts that one token is routed to."""
         dense = self._setting("intermediate_size", 4 * self.config.hidden_size)
-        return self._setting("moe_intermediate_size", dense) * self._setting("num_experts_per_tok", 1)
+        routed = self._setting("moe_intermediate_size", dense) * self._setting("num_experts_per_tok", 1)
+        return routed + self._setting(
+            "shared_intermediate_size", self._setting("shared_expert_intermediate_size", 0)
+        )
 
     @property
     def kv_elements(self) -> int:
-        """The number of elements in one token's keys and values, over all layers."""
-        return 2 * self.layers * self.key_width
+        """The number of elements in one token's keys and values, over all attention layers."""
+        return 2 * (self.layers - self.recurrent_layers) * self.key_width
 
     @property
     def _head_width(self) -> int:
@@ -103,7 +125,8 @@ def step_bytes(shape: ModelShape, config: TrainerConfig, gpu: bool, longest_samp
     dtype_bytes, tp_size = dtype_size(config.dtype, gpu), config.tensor_parallel
     device_type = "cuda" if gpu else "cpu"
     tokens, vocabulary = config.micro_batch_tokens or MICRO_BATCH_TOKENS[device_type], shape.config.vocab_size
-    parts, fused = {"gradients": 4 * _trained_per_rank(shape, config)}, _uses_cpu_kernels(config, gpu)
+    parts = {"gradients": 4 * _trained_per_rank(shape, config)}
+    fused = _uses_cpu_kernels(config, gpu) and not getattr(shape.config, "final_logit_softcapping", None)
     if config.ranks > 1:  # FSDP gathers the LM head and two layers at a time, with their gradients
         layer = (shape.parameters - shape.embedding_parameters) / shape.layers / tp_size
         parts["gathered weights"] = (shape.embedding_parameters + 2 * layer) * (2 * dtype_bytes + 4)
@@ -153,14 +176,35 @@ def _activation_bytes(shape: ModelShape, config: TrainerConfig, gpu: bool) -> fl
     if config.lora_rank and dtype_bytes == 2:
         inputs += shape.query_width + shape.mlp_width
     layer: float = norms + dtype_bytes * (inputs + 2 * attention + 4 * shape.mlp_width)
+    largest = layer
+    if shape.recurrent_layers:
+        recurrent = 16 * width + dtype_bytes * (inputs + 4 * shape.mlp_width)
+        recurrent += _recurrence_bytes(shape, dtype_bytes, gpu)
+        largest = max(layer, recurrent)
+        layer += (recurrent - layer) * shape.recurrent_layers / shape.layers
     compiled = config.compiles(gpu, config.prefix_tree, is_moe(shape))
     kept = layer * (COMPILED_SHARE if compiled else 1)
     fusable = _uses_cpu_kernels(config, gpu) and shape.config.model_type in ARCHITECTURES
     if fusable and not (compiled or config.lora_rank):
-        kept = layer = layer - 4 * (4 * width + 2 * shape.mlp_width)
+        kept = largest = layer - 4 * (4 * width + 2 * shape.mlp_width)
     if not config.gradient_checkpointing:
         return (shape.layers + 1) * kept
     # A checkpointed layer keeps only its input, and one layer at a time is recomputed.
     count = min(config.checkpointed_layers or shape.layers, shape.layers)
     inputs = count * width * (dtype_bytes if config.lora_rank or config.ranks > 1 else 4)
-    return inputs + (shape.layers - count) * kept + 1.25 * layer
+    return inputs + (shape.layers - count) * kept + 1.25 * largest
+
+
+def _recurrence_bytes(shape: ModelShape, dtype_bytes: int, gpu: bool) -> float:
+    """Return the bytes per token that a recurrent layer's convolution, scan and gate save."""
+    heads, keys, values = shape.scan
+    if not heads:
+        return 6 * dtype_bytes * shape.config.hidden_size
+    delta_rule = hasattr(shape.config, "linear_num_value_heads")
+    around = heads * (dtype_bytes * (2 * keys * delta_rule + 6 * values) + 16 * values)
+    if gpu and dtype_bytes == 2 and find_spec("fla" if delta_rule else "mamba_ssm"):
+        return around + heads * dtype_bytes * (2 * keys + values + CPU_SCAN_CHUNK)
+    # transformers' torch code keeps fp32 copies of the inputs, matrices over a chunk, and each chunk's state.
+    chunk = shape.config.mamba_chunk_size if gpu and not delta_rule else CPU_SCAN_CHUNK
+    copies = 11 * keys + 4 * values if delta_rule else 4 * keys + 4 * values
+    return around + 4 * heads * (copies + 4 * chunk + 2 * keys * values / chunk)

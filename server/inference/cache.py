@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from envlib.types.prefixes import shared_length
 from envlib.types.routed_experts import RoutedExperts
+from modellib.architectures.recurrent_layers import StateKey
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 from server.inference.sequence import Sequence
 
@@ -37,6 +38,15 @@ class SharedPrefix:
 
 
 @dataclass(frozen=True, eq=False)
+class Snapshot:
+    """The states of a hybrid model's recurrent layers after the first `length` tokens of a sequence."""
+
+    length: int
+    states: dict[StateKey, Tensor] = field(default_factory=dict)
+    """Each is [1, ...]. They are missing until a forward pass has computed them."""
+
+
+@dataclass(frozen=True, eq=False)
 class CachedPrefix:
     """A finished sequence in the prefix cache. Its first `start` tokens are stored in `prefix`."""
 
@@ -46,6 +56,7 @@ class CachedPrefix:
     routed_experts: RoutedExperts | None
     prefix: SharedPrefix | None = None
     start: int = 0
+    snapshots: list[Snapshot] = field(default_factory=list)
 
 
 Source = int | CachedPrefix
@@ -68,6 +79,8 @@ class Slot:
     """How many of the sequence's tokens are in `prefix`. The slot itself stores the tokens that follow."""
     fills: list[SharedPrefix] = field(default_factory=list)
     """The shared prefixes that this slot's prefill must compute."""
+    snapshots: list[Snapshot] = field(default_factory=list)
+    """In a hybrid model, the points of this sequence from which others can continue."""
 
 
 class KVCache:
@@ -96,7 +109,7 @@ class KVCache:
 
         A sequence always fits an empty cache.
         """
-        new = Slot(sequence, 0, None)
+        new = self._largest_slot(sequence)
         moved = self._plan_sharing(new, following)
         slots = [*self.slots, new]
         if moved and moved is not new:
@@ -109,9 +122,7 @@ class KVCache:
 
         `following` is the sequence that will be added next. Their common prefix is shared from the start.
         """
-        candidates: list[tuple[list[int], Source]] = [(cached.ids, cached) for cached in self._prefix_cache]
-        candidates += [(slot.sequence.ids, index) for index, slot in enumerate(self.slots)]
-        slot = Slot(sequence, *self._longest_match(sequence.ids, candidates))
+        slot = self._new_slot(sequence, following)
         moved = self._plan_sharing(slot, following)
         self.slots.append(slot)
         if slot.prefix and moved:
@@ -200,6 +211,18 @@ class KVCache:
             for layer, (keys, values) in self._layers.items()
         }
 
+    def _largest_slot(self, sequence: Sequence) -> Slot:
+        """Return a slot that takes as much memory as any that `_new_slot` could give the sequence."""
+        return Slot(sequence, 0, None)
+
+    def _new_slot(self, sequence: Sequence, following: Sequence | None) -> Slot:
+        return Slot(sequence, *self._longest_match(sequence.ids, self._sources()))
+
+    def _sources(self) -> list[tuple[list[int], Source]]:
+        """Return everything that keys and values can be copied from, each with its tokens."""
+        sources: list[tuple[list[int], Source]] = [(cached.ids, cached) for cached in self._prefix_cache]
+        return sources + [(slot.sequence.ids, index) for index, slot in enumerate(self.slots)]
+
     def _longest_match(self, ids: list[int], candidates: list[tuple[list[int], T]]) -> tuple[int, T | None]:
         """Return how many tokens of `ids` the best candidate can supply, and that candidate.
 
@@ -243,8 +266,8 @@ class KVCache:
         return self.stored_length(max(slot.sequence.max_length - slot.start for slot in slots))
 
     def _capacity(self, slots: list[Slot]) -> float:
-        """Return how many tokens the block may hold, after subtracting these slots' shared prefixes."""
-        return self._tokens(1 - PREFIX_CACHE_FRACTION) - _shared_tokens(slots)
+        """Return how many tokens the block may hold, after subtracting what these slots keep outside it."""
+        return self._tokens(1 - PREFIX_CACHE_FRACTION) - self._outside_tokens(slots)
 
     def _reusable(self, ids: list[int], source: list[int]) -> int:
         """Return how many leading tokens of `ids` can be copied from the sequence `source`."""
@@ -263,7 +286,7 @@ class KVCache:
     def _cache_prefix(self, index: int) -> None:
         """Copy a slot into the prefix cache, and evict the oldest entries until the rest fit."""
         slot, capacity = self.slots[index], self._tokens(PREFIX_CACHE_FRACTION)
-        if (length := self.stored_length(slot.filled - slot.start)) + _shared_tokens([slot]) > capacity:
+        if (length := self.stored_length(slot.filled - slot.start)) + self._outside_tokens([slot]) > capacity:
             return
         layers = {
             layer: (keys[index, :, :length].clone(), values[index, :, :length].clone())
@@ -271,18 +294,29 @@ class KVCache:
         }
         sequence = slot.sequence
         experts = None if sequence.routed_experts is None else sequence.routed_experts[: slot.filled].copy()
-        cached = CachedPrefix(sequence.ids[: slot.filled], layers, experts, slot.prefix, slot.start)
+        cached = CachedPrefix(
+            sequence.ids[: slot.filled],
+            layers,
+            experts,
+            slot.prefix,
+            slot.start,
+            self._final_snapshots(index),
+        )
         self._prefix_cache.append(cached)
         while len(self._prefix_cache) > MAX_CACHED_PREFIXES or self._cached_tokens() > capacity:
             self._prefix_cache.popleft()
 
-    def _cached_tokens(self) -> int:
+    def _final_snapshots(self, index: int) -> list[Snapshot]:
+        """Return the snapshots that a finished slot takes to the prefix cache."""
+        return []
+
+    def _cached_tokens(self) -> float:
         unshared = sum(self.stored_length(len(cached.ids) - cached.start) for cached in self._prefix_cache)
-        return unshared + _shared_tokens(self._prefix_cache)
+        return unshared + self._outside_tokens(self._prefix_cache)
 
     def _tokens(self, fraction: float) -> float:
         return self._budget_bytes * fraction / self._token_bytes
 
-
-def _shared_tokens(owners: Iterable[Slot | CachedPrefix]) -> int:
-    return sum(prefix.length for prefix in {owner.prefix for owner in owners} if prefix)
+    def _outside_tokens(self, owners: Collection[Slot | CachedPrefix]) -> float:
+        """Return the memory, in tokens, that the owners need besides their own keys and values."""
+        return sum(prefix.length for prefix in {owner.prefix for owner in owners} if prefix)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from modellib.architectures.softmax import Softmax, apply_sinks, explicit_attention
 from modellib.attention import Scale
 from modellib.attention_window import AttentionWindow
 from server.inference.cache import KeysAndValues, KVCache, SharedPrefix, Slot
@@ -42,7 +43,14 @@ class DecodeAttention:
         self._masks: dict[tuple[AttentionWindow, int], tuple[Tensor, list[_PrefixGroup]]] = {}
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
         """Store the new keys and values, and attend. All tensors are [1, heads, slots, head dim]."""
         keys, _ = cached = self._views[layer]
@@ -54,17 +62,21 @@ class DecodeAttention:
         if (kind := (window, grouped.shape[2])) not in self._masks:
             self._masks[kind] = self._slot_mask(window, query.dtype), self._prefix_groups(*kind, query.dtype)
         mask, groups = self._masks[kind]
-        if groups:
-            output, lse = _attention_and_lse(grouped, *cached, mask, scale)
+        if groups or softmax:
+            cap = softmax.cap if softmax else None
+            output, lse = _attention_and_lse(grouped, *cached, mask, scale, cap)
+            if softmax and softmax.sinks is not None:
+                sinks = softmax.sinks.view(lse.shape[1:]).float()
+                output, lse = apply_sinks(output, lse, sinks), lse.logaddexp(sinks)
             for group in groups:
                 prefix = group.prefix.layers[layer]
                 if group.slots is None:
-                    _merge_prefix(output, lse, grouped, prefix, group.mask, scale)
+                    _merge_prefix(output, lse, grouped, prefix, group.mask, scale, cap)
                 else:
                     merged, group_lse, queries = (
                         part.index_select(0, group.slots) for part in (output, lse, grouped)
                     )
-                    _merge_prefix(merged, group_lse, queries, prefix, group.mask, scale)
+                    _merge_prefix(merged, group_lse, queries, prefix, group.mask, scale, cap)
                     output.index_copy_(0, group.slots, merged)
         else:
             output = scaled_dot_product_attention(grouped, *cached, mask, scale=scale)
@@ -98,7 +110,13 @@ class DecodeAttention:
 
 
 def _merge_prefix(
-    output: Tensor, lse: Tensor, queries: Tensor, prefix: KeysAndValues, mask: Tensor | None, scale: Scale
+    output: Tensor,
+    lse: Tensor,
+    queries: Tensor,
+    prefix: KeysAndValues,
+    mask: Tensor | None,
+    scale: Scale,
+    cap: float | None,
 ) -> None:
     """Merge the attention over a shared prefix into `output`, in place.
 
@@ -106,13 +124,15 @@ def _merge_prefix(
     """
     (count, heads, group, width), (keys, values) = queries.shape, prefix
     stacked = queries.transpose(0, 1).reshape(1, heads, -1, width)
-    shared, shared_lse = _attention_and_lse(stacked, keys[None], values[None], mask, scale)
+    shared, shared_lse = _attention_and_lse(stacked, keys[None], values[None], mask, scale, cap)
     weight = (shared_lse.view(heads, count, group) - lse.transpose(0, 1)).sigmoid_()
     output.transpose(0, 1).lerp_(shared.view(heads, count, group, -1), weight.unsqueeze_(3).to(output.dtype))
 
 
 def _attention_and_lse(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Scale
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Scale, cap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Call the kernel behind `scaled_dot_product_attention` directly, to get the log-sum-exps too."""
+    """Return attention and its log-sum-exps. The kernel behind a CPU's SDPA has both, but has no soft cap."""
+    if cap or not query.is_cpu:
+        return explicit_attention(query, key, value, mask, scale, cap)
     return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)

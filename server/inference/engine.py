@@ -15,6 +15,7 @@ import torch
 
 from envlib.runtime import heartbeat
 from envlib.types.weight_version import UNSET
+from modellib.architectures.recurrent_layers import has_recurrent_layers
 from modellib.attention import apply_attention_window, enable_packed_attention
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 from modellib.heap import release_free_memory
@@ -24,6 +25,7 @@ from server.inference.adapters import Adapter, Adapters
 from server.inference.cache import KVCache
 from server.inference.forward import cached_logits, uncached_logits
 from server.inference.prompt_logprobs import compute_prompt_logprobs
+from server.inference.recurrent.cache import HybridCache
 from server.inference.sampling import sample
 from server.inference.sequence import SamplingParams, Sequence, Token
 from server.inference.weights import Weights
@@ -62,7 +64,6 @@ class Engine:
         self._model, self._max_sequences = model, max_sequences
         self._weights, self._device = Weights(model), model.device
         self._routers = Routers(model) if routed_experts else None
-        self._cache = KVCache(cache_bytes, window, share=model.device.type == "cpu")
         self._waiting: deque[Sequence] = deque()
         self._commands: queue.SimpleQueue[EngineCommand | None] = queue.SimpleQueue()
         self._logits = cached_logits
@@ -71,6 +72,8 @@ class Engine:
         if reason:
             log.warning("this model gets no batching and no KV cache, and will be slow: %s", reason)
             self._logits = uncached_logits
+        cache_class = HybridCache if has_recurrent_layers(model) else KVCache
+        self._cache = cache_class(cache_bytes, window, share=model.device.type == "cpu")
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
         self._enqueue(self._warm_up).result()

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modellib.architectures.softmax import Softmax
 from modellib.attention import Scale, attend_last
 from modellib.attention_window import AttentionWindow
 from server.inference.cache import KVCache, Slot
 from server.inference.decode_attention import DecodeAttention
+from server.inference.recurrent.backend import CacheRecurrence
+from server.inference.recurrent.cache import HybridCache
 
 
 def cached_logits(model: Any, cache: KVCache) -> Tensor:
@@ -21,12 +24,14 @@ def cached_logits(model: Any, cache: KVCache) -> Tensor:
         ids += slot.sequence.ids[slot.filled :]
         positions += range(slot.filled, len(slot.sequence.ids))
         last_tokens.append(len(ids) - 1)
+    options = {"recurrent_backend": CacheRecurrence(cache)} if isinstance(cache, HybridCache) else {}
     return model(
         torch.tensor([ids], device=model.device),
         position_ids=torch.tensor([positions], device=model.device),
         logits_to_keep=torch.tensor(last_tokens, device=model.device),
         use_cache=False,
         attention_backend=_CacheAttention(cache, model.device),
+        **options,
     ).logits[0]
 
 
@@ -50,14 +55,21 @@ class _CacheAttention:
         self._decoding = DecodeAttention(cache, running, device) if running else None
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
         if self._decoding and self._running == len(self._cache.slots):
-            return self._decoding.attend(layer, query, key, value, scale, window)
+            return self._decoding.attend(layer, query, key, value, scale, window, softmax)
         blocks, start, outputs = self._cache.layer(layer, key, value), self._running, []
         if self._decoding:
             decoded = query[:, :, :start], key[:, :, :start], value[:, :, :start]
-            outputs.append(self._decoding.attend(layer, *decoded, scale, window))
+            outputs.append(self._decoding.attend(layer, *decoded, scale, window, softmax))
         for index, slot in enumerate(self._cache.slots[self._running :], self._running):
             end = start + len(slot.sequence.ids) - slot.filled
             # A source slot is decoding or came earlier in this loop, so its keys and values for this layer
@@ -69,7 +81,8 @@ class _CacheAttention:
             )
             for prefix in slot.fills:
                 prefix.layers[layer] = (keys[:, : prefix.length].clone(), values[:, : prefix.length].clone())
-            outputs.append(attend_last(query[:, :, start:end], keys[None], values[None], scale, window))
+            queries = query[:, :, start:end]
+            outputs.append(attend_last(queries, keys[None], values[None], scale, window, softmax))
             start = end
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 

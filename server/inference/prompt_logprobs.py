@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modellib.architectures.recurrent_layers import OneSequence, has_recurrent_layers
+from modellib.architectures.softmax import Softmax
 from modellib.attention import Scale, attend_last
 from modellib.attention_window import AttentionWindow
 from modellib.loading import vocab_size
@@ -20,9 +22,16 @@ class _OneSequence:
     """The attention backend for a single sequence without a KV cache."""
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
-        return attend_last(query, key, value, scale, window)
+        return attend_last(query, key, value, scale, window, softmax)
 
 
 def compute_prompt_logprobs(model: Any, ids: list[int], alternatives: int, packed: bool) -> list[Token]:
@@ -30,7 +39,9 @@ def compute_prompt_logprobs(model: Any, ids: list[int], alternatives: int, packe
 
     `packed` says that the model uses packed attention, and so needs an attention backend.
     """
-    options = {"attention_backend": _OneSequence()} if packed else {}
+    options: dict[str, Any] = {"attention_backend": _OneSequence()} if packed else {}
+    if has_recurrent_layers(model):
+        options["recurrent_backend"] = OneSequence()
     stride = max(1, MAX_LOGITS // vocab_size(model))
     tokens = []
     for start in range(0, len(ids) - 1, stride):

@@ -70,6 +70,8 @@ class Sequence:
         """`stream` is the number of tokens in each delta after the first. With 0, there is one delta."""
         self.ids = list(prompt)
         """The prompt and the completion so far."""
+        self.prompt_length = len(prompt)
+        """Where the prompt ends. If this continues an aborted completion, it is where the first one ended."""
         self.max_length = len(prompt) + sampling.max_tokens
         self.sampling, self.deliver = sampling, deliver
         # Each sequence has its own generator, so that its seed gives the same completion in any batch.
@@ -85,7 +87,8 @@ class Sequence:
         self._decoder = DecodeStream(skip_special_tokens=skip) if stream or sampling.stop else None
 
     def skip_draws(self, count: int) -> None:
-        """Advance the generator, so that a resumed completion continues as if it had not been aborted."""
+        """Continue a completion whose first `count` tokens end the prompt, as if it had not been aborted."""
+        self.prompt_length -= count
         for _ in range(count):
             self.random.random()
 

@@ -8,6 +8,19 @@ from numpy.typing import NDArray
 
 from trainer.batching.samples import TrainingSample, shared_inputs
 
+NO_PARENT = -1
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive nodes of a tree, of which only the last may have any child but the next node."""
+
+    nodes: range
+    parent: int
+    """The parent of the first node, or `NO_PARENT`."""
+    last_child: int
+    """The last of the last node's children, or -1 if it has none."""
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -43,6 +56,27 @@ class Tree:
             if (count := last - max(end - added, nodes.start)) > 0:
                 runs.append((count, path[: len(path) - (end - last)]))
         return runs
+
+    def parents(self) -> NDArray[np.int64]:
+        """Return the parent of each node, or `NO_PARENT`."""
+        parents = np.arange(len(self.tokens)) - 1
+        for path, added in zip(self.paths, self.added, strict=True):
+            if added:
+                parents[path[-added]] = path[-added - 1] if added < len(path) else NO_PARENT
+        return parents
+
+    def segments(self, nodes: range) -> list[Segment]:
+        """Split `nodes` into runs without a fork, in order. A segment's parent always ends a segment."""
+        parents, indices = self.parents(), np.arange(len(self.tokens))
+        jumps, children = indices[parents != indices - 1], indices[parents != NO_PARENT]
+        last_child = np.full_like(parents, -1)
+        np.maximum.at(last_child, parents[children], children)
+        cuts = np.unique([*jumps, *(parents[jumps] + 1)]).tolist()
+        bounds = [nodes.start, *(cut for cut in cuts if nodes.start < cut < nodes.stop), nodes.stop]
+        return [
+            Segment(range(start, stop), int(parents[start]), int(last_child[stop - 1]))
+            for start, stop in itertools.pairwise(bounds)
+        ]
 
 
 def build_tree(samples: list[TrainingSample]) -> Tree:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modellib.architectures.softmax import Softmax
 from modellib.attention import AttentionBackend, Scale
 from modellib.attention_window import AttentionWindow
 
@@ -55,11 +56,19 @@ class ChunkAttention:
         self._backend, self._span, self._buffers = backend, span, buffers
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
         keys = _Extend.apply(key.to(value.dtype), self._buffers[layer, "keys"], self._span)
         values = _Extend.apply(value, self._buffers[layer, "values"], self._span)
-        return self._backend.attend(layer, query, keys, values, scale, window)
+        options = {"softmax": softmax} if softmax else {}
+        return self._backend.attend(layer, query, keys, values, scale, window, **options)
 
 
 class _Extend(torch.autograd.Function):

@@ -3,17 +3,12 @@
 from typing import Any
 
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from envlib.runtime.errors import DistaffError
+from modellib.architectures.recurrent_layers import decoder_layers as decoder_layers
 
 RECOMPILE_LIMIT = 32
 """The recompile limit per function. Each attention backend compiles once with gradients and once without."""
-
-
-def decoder_layers(model: Any) -> list[Any]:
-    """Return the layers that transformers marks as checkpointable, which are the decoder layers."""
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def require_decoder_layers(model: Any, setting: str) -> list[Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from modellib.architectures.softmax import soft_capped
 from modellib.onednn import can_prepack
 from trainer.model.cpu_lm_head import blockwise_logprobs_and_entropy
 
@@ -22,6 +23,7 @@ class ChunkedLMHead:
         multiplier = getattr(self._config, "logit_scale", None) or 1
         divisor = getattr(self._config, "logits_scaling", None) or 1
         self._scale = multiplier / divisor
+        self._cap = getattr(self._config, "final_logit_softcapping", None)
         self._slice = self._compute_slice
 
     def compile(self) -> None:
@@ -39,8 +41,6 @@ class ChunkedLMHead:
     @torch.no_grad()
     def incompatibility(self) -> str | None:
         """Return why this class cannot reproduce the model's logits, or `None` if a probe shows it can."""
-        if getattr(self._config, "final_logit_softcapping", None):
-            return "its logits are soft-capped"
         tokens = torch.arange(10, 14, device=self._model.device)[None]
         hidden = getattr(self._model.base_model(tokens, use_cache=False), "last_hidden_state", None)
         expected = self._model(tokens, use_cache=False).logits
@@ -49,8 +49,8 @@ class ChunkedLMHead:
         return None
 
     def _is_blockwise(self, head: Any) -> bool:
-        """Return whether the head is an unsharded fp32 matrix on a CPU, as the fused head requires."""
-        plain = not self._sharded and can_prepack(head) and head.bias is None
+        """Return whether the head is only an unsharded fp32 matrix on a CPU, as the fused head needs."""
+        plain = not self._sharded and can_prepack(head) and head.bias is None and not self._cap
         return plain and not torch.is_autocast_enabled("cpu")
 
     def _compute_slice(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class ChunkedLMHead:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = self._model.get_output_embeddings()(hidden)
-        return logits if self._scale == 1 else logits * self._scale
+        return soft_capped(logits if self._scale == 1 else logits * self._scale, self._cap)
 
 
 def logprobs_and_entropy(logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from envlib.runtime.errors import DistaffError
-from modellib.attention import apply_attention_window, enable_packed_attention
+from modellib.architectures.recurrent_layers import has_recurrent_layers, replace_recurrent_functions
+from modellib.attention import (
+    apply_attention_window,
+    enable_packed_attention,
+    enable_packed_attention_like,
+    has_soft_capped_attention,
+)
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 from modellib.deferred import borrowed_weights
 from modellib.moe_routers import Routers
@@ -26,6 +32,7 @@ from trainer.model.chunked_backward import ChunkAttention, KVBuffers, new_kv_buf
 from trainer.model.layers import decoder_layers
 from trainer.model.lm_head import ChunkedLMHead, logprobs_and_entropy
 from trainer.model.tree_attention import FLEX_BLOCK, attention_for
+from trainer.model.tree_recurrence import CarriedStates, TreeRecurrence
 
 log = logging.getLogger("distaff")
 
@@ -59,15 +66,19 @@ class LogprobModel(nn.Module):
         self._world = world = world or World(model.device)
         self._multiple = math.lcm(world.tp_size, FLEX_BLOCK if world.device.type == "cuda" else 1)
         self.head = ChunkedLMHead(model, sharded=world.world_size > 1)
+        replace_recurrent_functions(model)  # so that no forward pass in fp32 reaches a kernel package
         reason = None
         if prefix_tree and type(like) is type(model):
-            model.set_attn_implementation(like.config._attn_implementation)
+            enable_packed_attention_like(model, like)
         elif prefix_tree:
             with borrowed_weights(model, decoder_layers(model), world.device):
                 reason = self.head.incompatibility() or enable_packed_attention(model)
         apply_attention_window(model, window, reason)
-        if reason and world.tp_size > 1:
-            raise DistaffError(f"this model cannot be split, as {reason}. Remove trainer.tensor_parallel")
+        unsplittable = "it has recurrent layers" if has_recurrent_layers(model) else reason
+        if unsplittable and world.tp_size > 1:
+            raise DistaffError(
+                f"this model cannot be split, as {unsplittable}. Remove trainer.tensor_parallel"
+            )
         if reason:
             log.warning("training on padded rows, because this model cannot use the prefix tree: %s", reason)
         self.uses_tree = prefix_tree and not reason
@@ -117,20 +128,31 @@ class LogprobModel(nn.Module):
         if (layout := micro_batch.layout) is None:
             return [partial(self._run_padded, micro_batch.samples, experts)], slice(None)
         buffers = new_kv_buffers(len(layout.tree.tokens)) if len(layout.chunks) > 1 else None
-        run = partial(self._run_tree, layout.tree, experts, buffers)
+        run = partial(self._run_tree, layout.tree, experts, buffers, {})
         return [partial(run, chunk) for chunk in layout.chunks], self._tensor(layout.order)
 
     def _run_tree(
-        self, tree: Tree, experts: Tensor | None, buffers: KVBuffers | None, chunk: TreeChunk
+        self,
+        tree: Tree,
+        experts: Tensor | None,
+        buffers: KVBuffers | None,
+        states: CarriedStates,
+        chunk: TreeChunk,
     ) -> Tensor:
-        span = chunk.span
-        backend, nodes = attention_for(tree, span, self._world.device), slice(span.start, span.stop)
+        span, device = chunk.span, self._world.device
+        nodes = slice(span.start, span.stop)
+        attention = attention_for(tree, span, device, has_soft_capped_attention(self.model))
+        backends: dict[str, Any] = {
+            "attention_backend": attention if buffers is None else ChunkAttention(attention, span, buffers)
+        }
+        if has_recurrent_layers(self.model):
+            backends["recurrent_backend"] = TreeRecurrence(tree, span, device, states)
         with self._replaying(None if experts is None else experts[nodes]):
             hidden = self.model.base_model(
                 self._tensor(tree.tokens[None, nodes]),
                 position_ids=self._tensor(tree.depths[None, nodes]),
                 use_cache=False,
-                attention_backend=backend if buffers is None else ChunkAttention(backend, span, buffers),
+                **backends,
             ).last_hidden_state[0]
         hidden = hidden[self._tensor(chunk.parents)]
         targets, temperatures = self._tensor(chunk.targets), self._tensor(chunk.temperatures)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
+from modellib.architectures.softmax import Softmax, apply_sinks, soft_capped
 from modellib.attention import AttentionBackend, Scale, attend_last
 from modellib.attention_window import AttentionWindow
 from trainer.batching.collate import to_device
@@ -37,14 +38,21 @@ class BranchAttention:
         self._is_whole_tree = len(span) == len(tree.tokens)
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
         if self._unbranched:
-            return attend_last(query, key, value, scale, window)
+            return attend_last(query, key, value, scale, window, softmax)
 
         def attend(*parts: Tensor) -> Tensor:
             branch, path_keys, path_values = (part.transpose(0, 1)[None] for part in parts)
-            return attend_last(branch, path_keys, path_values, scale, window).transpose(1, 2)
+            return attend_last(branch, path_keys, path_values, scale, window, softmax).transpose(1, 2)
 
         def gather_and_attend(branch: Tensor, keys: Tensor, values: Tensor, path: Tensor) -> Tensor:
             return attend(branch, keys.index_select(0, path), values.index_select(0, path))
@@ -78,14 +86,27 @@ class FlexTreeAttention:
         self._masks: dict[AttentionWindow, BlockMask] = {}
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Scale, window: AttentionWindow
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Scale,
+        window: AttentionWindow,
+        softmax: Softmax | None = None,
     ) -> Tensor:
         if window not in self._masks:
             self._masks[window] = self._block_mask(window)
         attention: Any = _compiled(flex_attention, None) if query.is_cuda else flex_attention
         # Under autocast, rotary embeddings leave queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        return attention(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True)
+        options = {"block_mask": self._masks[window], "scale": scale, "enable_gqa": True}
+        if softmax and softmax.cap:
+            options["score_mod"] = _cap_score(softmax.cap)
+        if not softmax or softmax.sinks is None:
+            return attention(query, key, value, **options)
+        output, auxiliary = attention(query, key, value, return_aux=AuxRequest(lse=True), **options)
+        return apply_sinks(output, auxiliary.lse, softmax.sinks[:, None])
 
     def _block_mask(self, window: AttentionWindow) -> BlockMask:
         ends, depths = self._ends, self._depths
@@ -105,16 +126,22 @@ class FlexTreeAttention:
         return create(mask_mod, None, None, len(self._span), len(ends), device=ends.device)
 
 
-def attention_for(tree: Tree, span: range, device: torch.device) -> AttentionBackend:
+def attention_for(tree: Tree, span: range, device: torch.device, soft_cap: bool = False) -> AttentionBackend:
     """Choose the attention backend for a span of the tree.
 
     On a GPU, a few whole samples that share no prefix use plain causal attention, which beats FlexAttention.
+    That does not hold with a `soft_cap`, which only FlexAttention can fuse.
     """
     if device.type != "cuda":
         return BranchAttention(tree, span, device)
     branches = tree.branches(span)
     causal = len(branches) <= MAX_CAUSAL_CALLS and all(count == len(path) for count, path in branches)
-    return (BranchAttention if causal else FlexTreeAttention)(tree, span, device)
+    return (BranchAttention if causal and not soft_cap else FlexTreeAttention)(tree, span, device)
+
+
+@cache
+def _cap_score(cap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: soft_capped(score, cap)
 
 
 @cache
