@@ -113,6 +113,10 @@ MOE = {
 UNPACKABLE = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
 }
+HYBRID_MOE = {
+    "qwen3_5_moe_text": HYBRID["qwen3_5_text"] | MOE["qwen3_moe"] | {"shared_expert_intermediate_size": 32}
+}
+KINDS = PACKABLE | UNPACKABLE | MOE | HYBRID_MOE
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
 FUSABLE = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -124,7 +128,7 @@ FUSABLE = {
 
 def tiny_model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | (PACKABLE | UNPACKABLE | MOE)[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | KINDS[kind] | changes)
     attention = "eager" if kind == "gemma2" else None
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     for name, parameter in model.named_parameters():

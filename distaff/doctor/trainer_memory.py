@@ -14,6 +14,7 @@ from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.pretrained import model_folder, trusts_remote_code
 from modellib import onednn
 from modellib.architectures.recurrences import CPU_SCAN_CHUNK
+from modellib.attention import QUERY_BLOCK
 from modellib.llama_style import ARCHITECTURES
 from modellib.moe_routers import is_moe
 from trainer.batching.micro_batches import max_tree_nodes
@@ -138,6 +139,8 @@ def step_bytes(shape: ModelShape, config: TrainerConfig, gpu: bool, longest_samp
             parts["logits"] = 12 * tokens * min(vocabulary, VOCABULARY_BLOCK)
         else:
             parts["logits"] = 12 * min(tokens, HEAD_SLICE[device_type]) * vocabulary
+        if not gpu and getattr(shape.config, "attn_logit_softcapping", None):
+            parts["attention logits"] = 20 * shape.config.num_attention_heads * QUERY_BLOCK * longest_sample
         tree_tokens = max_tree_nodes(longest_sample, tokens)
         parts["chunked keys and values"] = tree_tokens * shape.kv_elements * (dtype_bytes + 4) / tp_size
     else:
@@ -176,6 +179,12 @@ def _activation_bytes(shape: ModelShape, config: TrainerConfig, gpu: bool) -> fl
     if config.lora_rank and dtype_bytes == 2:
         inputs += shape.query_width + shape.mlp_width
     layer: float = norms + dtype_bytes * (inputs + 2 * attention + 4 * shape.mlp_width)
+    if shape.config.model_type.startswith("gemma"):  # it also has a norm after each block
+        layer += 16 * width
+    elif shape.config.model_type == "gpt_oss":
+        # Sinks need wider copies of the heads. The experts clamp their gates, and ignore autocast.
+        routed = 3 * shape.config.num_experts_per_tok * width + 7 * shape.mlp_width
+        layer += dtype_bytes * (2 * attention - 4 * shape.mlp_width) + 4 * routed
     largest = layer
     if shape.recurrent_layers:
         recurrent = 16 * width + dtype_bytes * (inputs + 4 * shape.mlp_width)
@@ -206,5 +215,5 @@ def _recurrence_bytes(shape: ModelShape, dtype_bytes: int, gpu: bool) -> float:
         return around + heads * dtype_bytes * (2 * keys + values + CPU_SCAN_CHUNK)
     # transformers' torch code keeps fp32 copies of the inputs, matrices over a chunk, and each chunk's state.
     chunk = shape.config.mamba_chunk_size if gpu and not delta_rule else CPU_SCAN_CHUNK
-    copies = 11 * keys + 4 * values if delta_rule else 4 * keys + 4 * values
+    copies = 9 * keys + 4 * values if delta_rule else 4 * keys + 4 * values
     return around + 4 * heads * (copies + 4 * chunk + 2 * keys * values / chunk)

@@ -20,6 +20,8 @@ from modellib.architectures.recurrences import RECURRENCES, Recurrence
 
 StateKey = tuple[int, int]
 """Names one state of a model: the number of its layer, and the number of the recurrence within that layer."""
+FUSED_MAMBA = "mamba2_split_conv1d_scan_combined"
+"""A kernel for a whole Mamba-2 layer in training mode. If it returns `None`, the layer uses the functions."""
 
 
 class RecurrentBackend(Protocol):
@@ -61,6 +63,9 @@ def replace_recurrent_functions(model: Any) -> bool:
     for module, name in functions:
         if not isinstance(function := getattr(module, name), _Dispatcher):
             setattr(module, name, _Dispatcher(function, RECURRENCES[name]))
+    for module in modules:
+        if not isinstance(fused := getattr(module, FUSED_MAMBA, None), partial | None):
+            setattr(module, FUSED_MAMBA, partial(_unless_packed, fused))
     return bool(functions)
 
 
@@ -83,6 +88,10 @@ def torch_implementation(function: Any) -> Callable[..., Any]:
     if isinstance(function, nn.Module):  # the `kernels` package keeps the function in a module's closure
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     return inspect.unwrap(function)
+
+
+def _unless_packed(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return None if _running.get() else function(*args, **options)
 
 
 def _uses_kernels(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ from tests.support import ROOT, finished, wait_until
 from trainer import learner
 from trainer.batching import collate
 from trainer.distributed import streaming
-from trainer.model import chunked_backward, logprobs
+from trainer.model import chunked_backward, logprobs, tree_attention, tree_recurrence
 from trainer.weight_sync.publisher import Publisher
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -26,7 +26,17 @@ sys.path.append(str(ROOT / "benchmarks"))
 from gpu_check import machine
 from gpu_check.batches import Workload
 from gpu_check.catalog import CHECKS
-from gpu_check.checks import fsdp, gradients, lora, marked_tests, routing, speed, weight_update, whole_run
+from gpu_check.checks import (
+    architectures,
+    fsdp,
+    gradients,
+    lora,
+    marked_tests,
+    routing,
+    speed,
+    weight_update,
+    whole_run,
+)
 from gpu_check.comparison import reference_gradient
 from gpu_check.context import Check, Context, Failed, NotJudged, Options, Result, Skipped
 from gpu_check.models import TINY, random_model
@@ -187,6 +197,22 @@ def test_chunks_that_lose_the_gradient_of_earlier_keys_fail(context, monkeypatch
     )
     with pytest.raises(Failed, match="fp32_error is"):
         gradients.chunked(context)
+
+
+@pytest.mark.parametrize("check", [architectures.linear_attention, architectures.mamba])
+def test_chunks_that_lose_the_gradient_of_earlier_states_fail(context, monkeypatch, check):
+    lossy = staticmethod(lambda ctx, gradient: (gradient, None, None))
+    monkeypatch.setattr(tree_recurrence._WithCarriedGradient, "backward", lossy)
+    with pytest.raises(Failed, match="fp32_error is"):
+        check(context)
+
+
+@pytest.mark.parametrize("check", [architectures.sinks, architectures.soft_caps])
+def test_a_tree_that_uses_the_plain_softmax_fails(context, monkeypatch, check):
+    attend = tree_attention.attend_last
+    monkeypatch.setattr(tree_attention, "attend_last", lambda *args: attend(*args[:5]))
+    with pytest.raises(Failed, match=r"fp32_error is|sinks'.* lack a gradient"):
+        check(context)
 
 
 def test_routed_experts_that_are_not_replayed_fail(context, monkeypatch):

@@ -6,7 +6,7 @@ from distaff.doctor.trainer_memory import ModelShape, step_bytes
 from envlib.config import TrainerConfig
 from envlib.config.loading import load_config
 from envlib.runtime.errors import DistaffError
-from tests.support import DISTAFF, finished, save_tiny, tuned_model
+from tests.support import DISTAFF, HYBRID, finished, save_tiny, tuned_model
 from tests.trainer.model.test_chunked_backward import group_of_length, peak_bytes
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -81,6 +81,19 @@ def test_the_estimate_of_a_step_is_near_what_it_allocates(kind, settings, tmp_pa
     )
     del parts["chunked keys and values"]  # this micro-batch has one chunk
     assert 0.9 < sum(parts.values()) / measured < 1.35
+
+
+@pytest.mark.parametrize("kind", [*HYBRID, "gpt_oss", "gemma2"])
+def test_the_estimate_covers_scans_sinks_and_caps(kind, tmp_path):
+    shape = {"num_hidden_layers": 4, "intermediate_size": 256, "block_auto_adjust_ff_dim": False}
+    if kind in HYBRID:
+        shape["layer_types"] = HYBRID[kind]["layer_types"][:1] * 3 + ["full_attention"]
+    model, settings = ModelShape.of(save_tiny(tmp_path, kind, **shape)), {"micro_batch_tokens": 512}
+    assert model.kv_elements == (1 if kind in HYBRID else 4) * 2 * 2 * 16
+    measured = peak_bytes([group_of_length(500, [1, 256])], tuned_model(kind, **shape), **settings)
+    parts = step_bytes(model, TrainerConfig(**settings), False, 500)
+    del parts["chunked keys and values"]
+    assert 1 < sum(parts.values()) / measured < 1.5
 
 
 def test_the_command_reports_on_this_machine(config):

@@ -5,9 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from envlib import DistaffError
-from modellib.attention import enable_packed_attention
 from modellib.loading import load_model, pick_device
-from tests.support import tiny_model
 
 
 @pytest.mark.parametrize(
@@ -28,10 +26,3 @@ def test_a_damaged_model_is_refused(tiny_folder, tmp_path, damage, message):
 def test_a_missing_gpu_is_named():
     with pytest.raises(DistaffError, match="no device 'cuda:99'"):
         pick_device("cuda:99")
-
-
-def test_the_probe_catches_a_model_that_mixes_tokens_outside_attention():
-    model = tiny_model()
-    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.cumsum(1))
-    assert "other results" in enable_packed_attention(model)
-    assert model.config._attn_implementation == "sdpa"

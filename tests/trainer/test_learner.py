@@ -19,7 +19,7 @@ from trainer.learner import Learner
 
 
 def flat_gradient(model):
-    return torch.cat([p.grad.flatten() for p in model.parameters()]).cpu()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]).cpu()
 
 
 def gradient(model, groups, reference=None, **settings):

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modellib.architectures.softmax import Softmax
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 from trainer.batching.micro_batches import (
     DUMMY_SAMPLE,
@@ -86,13 +87,14 @@ def test_ranks_are_balanced_by_tokens_and_not_by_samples():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("window", [FULL_ATTENTION, AttentionWindow(3), AttentionWindow(20, sinks=4)])
 @pytest.mark.parametrize("span", [range(256), range(128), range(128, 256)])
-def test_the_gpu_attention_backend_matches_the_cpu_one(window, span):
+@pytest.mark.parametrize("softmax", [None, Softmax(cap=1.5), Softmax(sinks=torch.linspace(-1, 4, 4))])
+def test_the_gpu_attention_backend_matches_the_cpu_one(window, span, softmax):
     """Forward only and uncompiled, which is as much of FlexAttention as a CPU can run."""
     tree = build_tree(samples_of([[1] * 70 + [branch] * 30 for branch in (2, 3, 4)] + [[5, 6]]))
     real = min(len(span), len(tree.tokens) - span.start)
     parts = [torch.randn(1, *shape, 16) for shape in [(4, len(span)), (2, span.stop), (2, span.stop)]]
     actual, expected = (
-        backend(tree.padded(256), span, torch.device("cpu")).attend(0, *parts, 0.3, window)
+        backend(tree.padded(256), span, torch.device("cpu")).attend(0, *parts, 0.3, window, softmax)
         for backend in (FlexTreeAttention, BranchAttention)
     )
     assert actual.isfinite().all()

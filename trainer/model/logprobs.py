@@ -74,11 +74,8 @@ class LogprobModel(nn.Module):
             with borrowed_weights(model, decoder_layers(model), world.device):
                 reason = self.head.incompatibility() or enable_packed_attention(model)
         apply_attention_window(model, window, reason)
-        unsplittable = "it has recurrent layers" if has_recurrent_layers(model) else reason
-        if unsplittable and world.tp_size > 1:
-            raise DistaffError(
-                f"this model cannot be split, as {unsplittable}. Remove trainer.tensor_parallel"
-            )
+        if reason and world.tp_size > 1:
+            raise DistaffError(f"this model cannot be split, as {reason}. Remove trainer.tensor_parallel")
         if reason:
             log.warning("training on padded rows, because this model cannot use the prefix tree: %s", reason)
         self.uses_tree = prefix_tree and not reason

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
 from envlib.runtime.errors import DistaffError
+from modellib.architectures.recurrent_layers import has_recurrent_layers
 from modellib.deferred import materialize
 from modellib.moe_routers import is_moe
 from trainer.distributed.collectives import AllGather, ReduceScatter
@@ -68,7 +69,8 @@ def _plan(model: Any, tp_size: int) -> dict[str, str]:
         for name, style in (config.base_model_tp_plan or {}).items()
         if name.startswith("layers.*.")
     }
-    if is_moe(model) or not STYLES <= set(plan.values()) <= {*STYLES, REPLICATED_STYLE}:
+    known_styles = STYLES <= set(plan.values()) <= {*STYLES, REPLICATED_STYLE}
+    if is_moe(model) or has_recurrent_layers(model) or not known_styles:
         raise DistaffError(
             f"the layers of this {config.model_type} model cannot be split. "
             "Remove trainer.tensor_parallel: trainer.ranks alone shards any model"

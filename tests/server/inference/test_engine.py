@@ -19,6 +19,7 @@ from server.inference.sampling import sample
 from server.inference.sequence import SamplingParams, Sequence, Token
 from tests.support import (
     FUSABLE,
+    HYBRID,
     PACKABLE,
     PRETRAINED,
     UNPACKABLE,
@@ -116,6 +117,18 @@ def test_greedy_decoding_of_a_pretrained_model_equals_transformers(start):
     assert "Paris" in deltas[0].text
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", [*HYBRID, "gpt_oss", "gemma2"])
+def test_states_sinks_and_caps_give_the_models_own_logprobs(kind, device, start):
+    (prompts, lengths), stock = mixed_requests(), with_random_vectors(tiny_model(kind))
+    engine = start(with_random_vectors(tiny_model(kind)).to(device), max_sequences=8)
+    for prompt, delta in zip(prompts, generate(engine, prompts, lengths), strict=True):
+        expected = pytest.approx(plain_logprobs(stock, prompt, ids_of(delta), 1).tolist(), abs=1e-4)
+        assert [token.logprob for token in delta.tokens] == expected
+    echoed = engine.prompt_logprobs(prompt + ids_of(delta), 0, None).result()
+    assert [token.logprob for token in echoed[len(prompt) - 1 :]] == expected
+
+
 def test_a_group_shares_one_prefill_even_when_its_members_come_one_by_one(start):
     engine, prompt = start(tuned_model()), list(range(2, 202))
     generate(engine, [prompt] * 8, [1] * 8)
@@ -164,7 +177,7 @@ def assert_samples_from(engine, model):
     assert [token.logprob for token in delta.tokens] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "lfm2", "jamba"])
 def test_after_a_sleep_that_discards_the_weights_requests_wait_for_new_ones(start, tmp_path, kind):
     model, inbox = tuned_model(kind), queue.Queue()
     engine = start(model)

@@ -10,8 +10,10 @@ from modellib.attention_window import FULL_ATTENTION
 from server.inference import cache as cache_module
 from server.inference.cache import KVCache
 from server.inference.forward import cached_logits
+from server.inference.recurrent import cache as hybrid_module
+from server.inference.recurrent.cache import HybridCache
 from server.inference.sequence import SamplingParams, Sequence
-from tests.support import VOCAB, tiny_model
+from tests.support import HYBRID, VOCAB, tiny_model
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, width, fp32
 
@@ -51,12 +53,17 @@ def stored_tokens(cache):
         ("llama", {}, torch.float32, 1e-4),
         ("gemma3_text", {"sliding_window": 9}, torch.float32, 1e-4),
         ("llama", {}, torch.bfloat16, 0.15),
+        ("gpt_oss", {"sliding_window": 9}, torch.float32, 1e-4),
+        ("gemma2", {"sliding_window": 9}, torch.float32, 1e-4),
+        ("lfm2", {}, torch.float32, 1e-4),
     ],
 )
 def test_logits_are_those_of_each_sequence_alone(kind, changes, dtype, tolerance, seed, monkeypatch):
     monkeypatch.setattr(cache_module, "MIN_SHARED_TOKENS", 4)
+    monkeypatch.setattr(hybrid_module, "MIN_SAVED_TOKENS", 6)
     model, stock = packed_model(kind, **changes).to(dtype), tiny_model(kind, **changes)
-    cache, rng = KVCache(2**24, FULL_ATTENTION, share=True), random.Random(seed)
+    cache = (HybridCache if kind in HYBRID else KVCache)(2**24, FULL_ATTENTION, share=True)
+    rng = random.Random(seed)
     texts, most_prefixes, partly_used = [rng.choices(range(2, VOCAB), k=20) for _ in range(2)], 0, False
     for _ in range(25):
         for _ in range(rng.choice([1, 4] if len(cache.slots) < 4 else [0, 0, 2])):
