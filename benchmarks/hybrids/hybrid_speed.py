@@ -8,19 +8,22 @@ import argparse
 import json
 import queue
 import random
+import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from statistics import median
 from typing import Any
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for `common`
+
 import torch
 import transformers
+from common.groups import build_group
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from envlib import ScoredDataGroup
 from envlib.config import TrainerConfig
-from envlib.types.episode import NO_LOSS
 from modellib.onednn import use_onednn
 from server.inference.engine import Engine
 from server.inference.sequence import OutputDelta, SamplingParams, Sequence
@@ -60,13 +63,8 @@ def random_ids(count: int, seed: int) -> list[int]:
 
 def time_steps(family: str, prompt_tokens: int, repeats: int) -> dict[str, Any]:
     """Time whole steps on one group, whose completions have 32 to 88 tokens."""
-    prompt = random_ids(prompt_tokens, 0)
-    completions = [random_ids(32 + 8 * index, 1 + index) for index in range(GROUP_SIZE)]
-    group = ScoredDataGroup(
-        tokens=[prompt + completion for completion in completions],
-        masks=[[NO_LOSS] * prompt_tokens + completion for completion in completions],
-        scores=[float(index) for index in range(GROUP_SIZE)],
-    )
+    samples = [[random_ids(prompt_tokens, 0), random_ids(32 + 8 * n, 1 + n)] for n in range(GROUP_SIZE)]
+    group = build_group(samples, [float(n) for n in range(GROUP_SIZE)])
     learners = {
         name: Learner(random_model(family), TrainerConfig(prefix_tree=name == "tree", learning_rate=0))
         for name in ("tree", "padded")

@@ -45,7 +45,8 @@ class PackingProbe:
         with self._model.get_input_embeddings().register_forward_hook(_poison_first_branch):
             poisoned = self._second_branch(other_tokens)
         # Only experts round differently then, because they multiply other batches of tokens.
-        if not _is_close(poisoned, logits, tolerance if is_moe(self._model) else 1e-6):
+        experts = is_moe(self._model) or any("expert" in name for name, _ in self._model.named_modules())
+        if not _is_close(poisoned, logits, tolerance if experts else 1e-6):
             return "state leaks from one packed sequence into the next"
         return None
 

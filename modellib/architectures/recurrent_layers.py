@@ -128,7 +128,9 @@ class _Dispatcher:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **options: Any) -> Any:
         first = next(value for value in (*args, *options.values()) if isinstance(value, Tensor))
-        function = self._stock if _uses_kernels(first) else self._torch
+        # The torch code would ignore these boundaries, which other code in this process may pass.
+        has_boundaries = options.get("cu_seqlens") is not None or options.get("seq_idx") is not None
+        function = self._stock if has_boundaries or _uses_kernels(first) else self._torch
         if (running := _running.get()) is None:
             return function(*args, **options)
         (backend, keys), recurrence = running, self._recurrence(function, *args, **options)

@@ -23,7 +23,7 @@ def linear_attention(context: Context) -> None:
     width = correctness_shape(context)["head_dim"]
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     widths = {"linear_key_head_dim": width, "linear_value_head_dim": width}
-    _check(context, "qwen3_5_text", HYBRID | heads | widths)
+    _check(context, "qwen3_5_text", HYBRID | heads | widths, always_compile=True)
 
 
 def mamba(context: Context) -> None:
@@ -45,8 +45,11 @@ def soft_caps(context: Context) -> None:
     _check(context, "gemma2", caps | {"sliding_window": 16 if context.small else 128})
 
 
-def _check(context: Context, kind: str, changes: dict[str, Any]) -> None:
-    """Check in eager fp32, and in bf16 compiled as on a GPU. Both are chunked and checkpointed."""
+def _check(context: Context, kind: str, changes: dict[str, Any], always_compile: bool = False) -> None:
+    """Check in eager fp32 with chunks and activation checkpointing, and then in bf16 as a GPU run trains.
+
+    Tracing takes most of the time, so the small mode compiles only with `always_compile`.
+    """
     shape, batch = correctness_shape(context) | changes, branching_batch(context, 600)
 
     def build_model(**options: Any) -> Any:
@@ -58,9 +61,11 @@ def _check(context: Context, kind: str, changes: dict[str, Any]) -> None:
 
     def build_learner(dtype: str) -> Learner:
         model = build_model()
-        settings = {"gradient_checkpointing": True, "micro_batch_tokens": 96 if context.small else 768}
-        settings |= {"compile": dtype == "bfloat16" and not is_moe(model)}
-        return Learner(model, TrainerConfig.model_validate(settings | {"dtype": dtype}))
+        if dtype == "float32":
+            settings = {"gradient_checkpointing": True, "micro_batch_tokens": 96 if context.small else 768}
+        else:
+            settings = {"compile": not is_moe(model) and (always_compile or not context.small)}
+        return Learner(model, TrainerConfig.model_validate({"dtype": dtype, "compile": False} | settings))
 
     stock_model = build_model(attn_implementation="eager")
     if replace_recurrent_functions(stock_model):  # the kernel packages would round the fp32 reference
