@@ -110,9 +110,7 @@ MOE = {
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 # Its Mamba-1 layers have a scan that Distaff does not know.
-UNPACKABLE = {
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
-}
+UNPACKABLE = {"jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}}
 HYBRID_MOE = {
     "qwen3_5_moe_text": HYBRID["qwen3_5_text"] | MOE["qwen3_moe"] | {"shared_expert_intermediate_size": 32}
 }

@@ -23,11 +23,11 @@ CASES = {
     "fsdp": (2, "llama", {}),
     "fsdp_chunks": (2, "qwen3", CHUNKED | {"updates_per_step": 2, "algorithm": "gspo"}),
     "fsdp_rows": (2, "jamba", {"micro_batch_tokens": 100}),
-    "fsdp_linear_attention": (2, "qwen3_5_text", CHUNKED),
-    "fsdp_mamba": (2, "granitemoehybrid", {"micro_batch_tokens": 60, "lora_rank": 3}),
-    # The first layer is frozen, and only one rank's chunks carry its state.
-    "fsdp_convolution": (2, "lfm2", {"micro_batch_tokens": 24, "lora_rank": 3, "lora_targets": ["q_proj"]}),
-    "fsdp_sinks": (2, "gpt_oss", {"micro_batch_tokens": 60, "gradient_checkpointing": True}),
+    "fsdp_linear_attention": (2, "qwen3_5_text", CHUNKED | {"micro_batch_tokens": 50}),
+    "fsdp_mamba": (2, "granitemoehybrid", {"lora_rank": 3}),
+    # The first layer is frozen, so the state that its chunks carry must not give it a backward pass.
+    "fsdp_convolution": (2, "lfm2", {"micro_batch_tokens": 30, "lora_rank": 3, "lora_targets": ["q_proj"]}),
+    "fsdp_sinks": (2, "gpt_oss", {"gradient_checkpointing": True}),
     "tensor_soft_caps": (2, "gemma2", {"tensor_parallel": 2}),
     "fsdp_lora": (2, "llama", {"lora_rank": 3, "kl_coef": 0.1}),
     "fsdp_experts": (2, "qwen3_moe", {"routing_replay": True}),
