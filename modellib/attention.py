@@ -202,7 +202,7 @@ AttentionInterface.register("distaff_checked", _checked_attention_forward)
 def enable_packed_attention(model: Any) -> str | None:
     """Switch the model to packed sequences and return `None`, if a probe shows that its logits stay equal.
 
-    Otherwise leave the model unchanged, and return the reason as a clause about the model. If
+    Otherwise leave it its own attention, and return the reason as a clause about the model. If
     `has_recurrent_layers(model)` is true afterwards, each forward pass also needs a `recurrent_backend`.
     """
     config = model.config.get_text_config()
@@ -212,9 +212,8 @@ def enable_packed_attention(model: Any) -> str | None:
     # Most hybrids do not declare that they take any attention function, so for them the probe decides.
     if not (model.is_backend_compatible() or has_recurrent_layers(model)):
         return "its attention cannot be replaced"
+    keep_soft_cap(model)
     stock = model.config._attn_implementation
-    if has_soft_capped_attention(model):
-        model.set_attn_implementation("eager")  # SDPA would leave the cap out
     probe = PackingProbe(model, attend_last)
     model.set_attn_implementation("distaff_checked")
     try:
@@ -236,6 +235,12 @@ def enable_packed_attention_like(model: Any, probed: Any) -> None:
 
 def has_soft_capped_attention(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def keep_soft_cap(model: Any) -> None:
+    """Give a model with a soft cap eager attention. Older transformers default to SDPA, which has no cap."""
+    if has_soft_capped_attention(model) and model.config._attn_implementation == "sdpa":
+        model.set_attn_implementation("eager")
 
 
 def apply_attention_window(model: Any, window: AttentionWindow, unpackable: str | None) -> None:

@@ -90,9 +90,8 @@ class ModelShape:
         """The MLP's hidden width, summed over the experts that one token is routed to."""
         dense = self._setting("intermediate_size", 4 * self.config.hidden_size)
         routed = self._setting("moe_intermediate_size", dense) * self._setting("num_experts_per_tok", 1)
-        return routed + self._setting(
-            "shared_intermediate_size", self._setting("shared_expert_intermediate_size", 0)
-        )
+        shared = self._setting("shared_intermediate_size", 0)
+        return routed + self._setting("shared_expert_intermediate_size", shared)
 
     @property
     def kv_elements(self) -> int:

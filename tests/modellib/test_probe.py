@@ -97,6 +97,15 @@ def test_an_input_of_attention_that_the_backends_would_ignore_is_refused(option,
     assert reason in enable_packed_attention(model)
 
 
+@pytest.mark.parametrize("prefix_tree", [True, False])
+def test_a_soft_cap_is_applied_even_if_the_model_was_loaded_with_sdpa(prefix_tree, caplog):
+    model = tiny_model("gemma2")
+    model.config._attn_implementation = "sdpa"
+    actual, _ = gradient(model, awkward_groups(), prefix_tree=prefix_tree)
+    assert "padded rows" not in caplog.text
+    assert error(actual, obvious_gradient(tiny_model("gemma2"), awkward_groups())) < 1e-4
+
+
 def test_a_packed_row_cannot_run_without_a_backend_for_its_states():
     model = tiny_model("lfm2")
     enable_packed_attention(model)

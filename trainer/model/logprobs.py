@@ -19,6 +19,7 @@ from modellib.attention import (
     enable_packed_attention,
     enable_packed_attention_like,
     has_soft_capped_attention,
+    keep_soft_cap,
 )
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow
 from modellib.deferred import borrowed_weights
@@ -67,6 +68,7 @@ class LogprobModel(nn.Module):
         self._multiple = math.lcm(world.tp_size, FLEX_BLOCK if world.device.type == "cuda" else 1)
         self.head = ChunkedLMHead(model, sharded=world.world_size > 1)
         replace_recurrent_functions(model)  # so that no forward pass in fp32 reaches a kernel package
+        keep_soft_cap(model)
         reason = None
         if prefix_tree and type(like) is type(model):
             enable_packed_attention_like(model, like)

@@ -100,7 +100,7 @@ class FlexTreeAttention:
         attention: Any = _compiled(flex_attention, None) if query.is_cuda else flex_attention
         # Under autocast, rotary embeddings leave queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        options = {"block_mask": self._masks[window], "scale": scale, "enable_gqa": True}
+        options: dict[str, Any] = {"block_mask": self._masks[window], "scale": scale, "enable_gqa": True}
         if softmax and softmax.cap:
             options["score_mod"] = _cap_score(softmax.cap)
         if not softmax or softmax.sinks is None:
