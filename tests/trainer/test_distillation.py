@@ -71,6 +71,7 @@ def written_out(groups, teacher, coef=1.0, reward_coef=1.0):
         ("qwen3", {}, {}),
         ("qwen3", {"coef": 0.3, "reward_coef": 0}, {"micro_batch_tokens": 16}),
         ("lfm2", {"reward_coef": 2}, {}),
+        ("jamba", {}, {}),  # this teacher cannot use the tree
         ("qwen3", {}, {"prefix_tree": False, "gradient_checkpointing": True}),
     ],
 )
