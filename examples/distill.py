@@ -2,24 +2,23 @@
 
 from envlib import BaseEnv, Episode, Policy, Split
 
-TOPICS = {
-    "train": "volcanoes, chess, bread, the moon, bicycles, whales, jazz, rivers, coffee, bees, glass, maps, "
-    "deserts, trains, sleep, salt, owls, libraries, snow, clocks, rice, bridges, wool, comets",
-    "eval": "tides, honey, pianos, forests, camels, paper, lighthouses, tea",
+WORDS = {
+    "train": "apple tiger piano river candle rocket garden pencil window basket mirror engine rabbit spoon "
+    "cloud whale hammer tulip bridge spider carpet goat island wallet",
+    "eval": "lemon horse violin forest bottle ladder eagle button mouse castle oak kettle",
 }
 REQUESTS = (
-    "Tell me one fact about {}.",
-    "Explain {} to a child.",
-    "Why do people care about {}?",
-    "Write a short poem about {}.",
+    "Write the word {} in capital letters.",
+    "Answer in one word: is a {} alive or not?",
+    "Fix the grammar: the {} are here.",
 )
 
 
 class Distill(BaseEnv):
-    """The teacher gives all of the signal, so every reward is 0."""
+    """Instructions that the teacher follows better. It gives all of the signal, so every reward is 0."""
 
     def tasks(self, split: Split) -> list[str]:
-        return [request.format(topic) for topic in TOPICS[split].split(", ") for request in REQUESTS]
+        return [request.format(word) for word in WORDS[split].split() for request in REQUESTS]
 
     async def rollout(self, task: str, policy: Policy) -> Episode:
         await policy.chat(task)

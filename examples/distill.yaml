@@ -1,10 +1,10 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher: {model: HuggingFaceTB/SmolLM2-360M-Instruct}
-env: {type: distill.py, temperature: 1.0, group_size: 4, max_tokens: 24, eval_tasks: 0}
+env: {type: distill.py, temperature: 1.0, max_tokens: 8, eval_tasks: 0}
 trainer:
-  steps: 40
-  groups_per_step: 8
-  learning_rate: 3.0e-5
+  steps: 24
+  groups_per_step: 6
+  learning_rate: 2.0e-5
   lr_decay: linear
-  checkpoint_every: 10
-  keep_checkpoints: 4
+  checkpoint_every: 8
+  keep_checkpoints: 3
