@@ -59,7 +59,9 @@ def _api(args: argparse.Namespace) -> None:
 def _infer(args: argparse.Namespace) -> None:
     from distaff.launcher.entrypoints import run_inference
 
-    run_inference(args.model, _from_flags(ServerConfig, args), args.enable_return_routed_experts)
+    run_inference(
+        args.model, _from_flags(ServerConfig, args), args.enable_return_routed_experts, args.load_in_4bit
+    )
 
 
 def _from_flags(section: type[Model], args: argparse.Namespace) -> Model:
@@ -207,6 +209,7 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument(
         "--enable-return-routed-experts", action="store_true", help="Needed for trainer.routing_replay."
     )
+    infer.add_argument("--load-in-4bit", action="store_true", help="Needed for trainer.load_in_4bit.")
     return parser
 
 

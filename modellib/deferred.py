@@ -5,7 +5,6 @@ No process ever holds the full model.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,25 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from envlib.runtime.errors import DistaffError, first_line
-from envlib.runtime.pretrained import model_folder
+from envlib.runtime.pretrained import base_folder, is_adapter, model_folder, model_folders
+from modellib.checkpoints.adapters import merge_adapter, trained_in_4bit
+from modellib.checkpoints.auto_model import check_no_missing_weights, from_pretrained
+from modellib.checkpoints.dequantize import (
+    Dequantized,
+    FourBitWeight,
+    PlainTensors,
+    plain_tensors,
+    unsupported_format,
+)
+from modellib.checkpoints.four_bit import dequantize_layers, quantize, quantize_layers
+from modellib.checkpoints.model_config import quantization_config
+from modellib.checkpoints.multimodal import set_base, text_linear_layers
 from modellib.conversion import conversions
 from modellib.heap import release_free_memory
-from modellib.loading import check_no_missing_weights, from_pretrained, load_model
 from modellib.onednn import use_onednn
-from modellib.tensor_files import Region, as_matrix, model_files, overlap, pieces, stored_tensors, within
+from modellib.tensor_files import Region, as_matrix, as_meta, overlap, pieces, within
 
+PIECE_BYTES = 2**24
 PROBE_VOCABULARY = 256
 """How many rows of the embedding and of the LM head `borrowed_weights` reads."""
 
@@ -28,14 +39,10 @@ PROBE_VOCABULARY = 256
 class StoredWeights:
     """Reads regions of the weights in a model's folder, by the names that they have in the loaded model."""
 
-    def __init__(self, model: Any, folder: Path, piece_bytes: int) -> None:
-        self._tensors, self._piece_bytes = stored_tensors(model_files(folder)), piece_bytes
-        shapes = {
-            name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            for name, tensor in self._tensors.items()
-        }
+    def __init__(self, model: Any, tensors: PlainTensors, piece_bytes: int) -> None:
+        self._tensors, self._piece_bytes = tensors, piece_bytes
         state = model.state_dict(keep_vars=True)
-        matched = conversions(model, shapes, state)
+        matched = conversions(model, as_meta(tensors), state)
         self._sources = {name: conversion for conversion in matched for name in conversion.targets}
         self._names = {name: name for name in self._sources}
         stored_as = {id(state[name]): name for name in self._sources}
@@ -58,6 +65,14 @@ class StoredWeights:
                 part = Region(range(rows.start - stored.start, rows.stop - stored.start), region.columns)
                 self._tensors[key].copy_to(target[within(rows, region.rows)], part, self._piece_bytes)
 
+    def stored_in_4bit(self, name: str) -> Callable[[], FourBitWeight] | None:
+        """Return a function that reads the model's tensor `name` in 4 bits, if it is stored that way."""
+        source = self._sources[self._names[name]]
+        tensor, *others = (self._tensors[key] for key in source.stored)
+        return (
+            tensor.read_4bit if isinstance(tensor, Dequantized) and not (others or source.convert) else None
+        )
+
     def are_equal(self, first: str, second: str, shape: Sequence[int]) -> bool:
         """Compare two stored tensors of the given shape, a few rows at a time."""
         full = Region.all_of(shape)
@@ -70,21 +85,64 @@ class StoredWeights:
         return True
 
 
-def open_model(name: str, dtype: torch.dtype, piece_bytes: int) -> Any:
+def is_plain(name: str) -> bool:
+    """Whether transformers is left to load a model, because it is no adapter and there is nothing to undo."""
+    if is_adapter(folder := model_folder(name)):
+        return False
+    return bool(unsupported_format(folder)) or not _is_quantized(name, _tensors_of(name))
+
+
+def require_trainable(name: str) -> None:
+    """Raise an error if a model is quantized in a format that cannot be dequantized."""
+    if scheme := unsupported_format(base_folder(name)):
+        raise DistaffError(
+            f"'{name}' is quantized with {scheme}, which Distaff cannot dequantize, and so can neither train "
+            "nor adapt. Use an unquantized version, with trainer.load_in_4bit if memory is short"
+        )
+
+
+def open_model(name: str, dtype: torch.dtype, piece_bytes: int, load_in_4bit: bool = False) -> Any:
     """Load a model as `load_model` does on a CPU, but only its buffers. `materialize` loads the parameters.
 
-    Files are read `piece_bytes` at a time. A quantized checkpoint cannot be read in parts, so it is loaded in
-    full.
+    Files are read `piece_bytes` at a time, and quantized weights one at a time. An adapter is merged into the
+    whole of its base, so that model is loaded in full.
     """
-    folder = model_folder(name)
-    if '"quantization_config"' in (folder / "config.json").read_text(encoding="utf-8", errors="replace"):
-        return load_model(name, torch.device("cpu"), dtype)
-    # transformers checks the names and shapes here, as it does for a model that it really loads.
-    model = from_pretrained(name, dtype, device_map="meta", use_kernels=False)
+    require_trainable(name)
+    *adapters, folder = model_folders(name)
+    rounds = load_in_4bit or bool(adapters and trained_in_4bit(adapters[0]))
+    if not adapters:
+        model = _open_checkpoint(name, dtype, piece_bytes)
+        if rounds:
+            _quantize(model)
+    else:
+        model = open_model(str([*adapters, folder][1]), dtype, piece_bytes, rounds)
+        load_parameters(model, torch.device("cpu"))
+        merge_adapter(model, adapters[0])
+        if not load_in_4bit:
+            dequantize_layers(model)
+        use_onednn(model)
+    set_base(model, folder)
+    return model.eval()
+
+
+def _tensors_of(name: str) -> PlainTensors:
     try:
-        model.stored_weights = stored = StoredWeights(model, folder, piece_bytes)
-    except (OSError, SafetensorError) as error:
+        return plain_tensors(model_folder(name))
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise DistaffError(f"the model '{name}' did not load: {first_line(error)}") from None
+
+
+def _is_quantized(name: str, tensors: PlainTensors) -> bool:
+    stated = quantization_config(model_folder(name))
+    return bool(stated) or any(isinstance(tensor, Dequantized) for tensor in tensors.values())
+
+
+def _open_checkpoint(name: str, dtype: torch.dtype, piece_bytes: int) -> Any:
+    tensors = _tensors_of(name)
+    # transformers checks the names and shapes here, as it does for a model that it really loads.
+    metas = as_meta(tensors) if _is_quantized(name, tensors) else None
+    model = from_pretrained(name, dtype, metas, device_map="meta", use_kernels=False)
+    model.stored_weights = stored = StoredWeights(model, tensors, piece_bytes)
     # A model class may tell transformers to ignore some missing weights, so they are checked again.
     check_no_missing_weights(name, [key for key, _ in model.named_parameters() if key not in stored])
     # If both of two tied weights are stored, transformers ties them only if they are equal. It cannot compare
@@ -95,7 +153,24 @@ def open_model(name: str, dtype: torch.dtype, piece_bytes: int) -> Any:
             path, _, attribute = copy.rpartition(".")
             setattr(model.get_submodule(path), attribute, parameter)
     _load_buffers(model, stored)
-    return model.eval()
+    return model
+
+
+def _quantize(model: Any) -> None:
+    """Put the text model's linear layers in 4 bits. A 4-bit checkpoint keeps its own layers and codes.
+
+    Weights are rounded from fp32 on the CPU, so that every process gets the same, whatever its device.
+    """
+    stored, paths = model.stored_weights, text_linear_layers(model)
+
+    def read(name: str) -> FourBitWeight:
+        if read_4bit := stored.stored_in_4bit(name):
+            return read_4bit()
+        weight = torch.empty(model.get_parameter(name).shape)
+        stored.copy_to(weight, name, Region.all_of(weight.shape))
+        return quantize(weight)
+
+    quantize_layers(model, [path for path in paths if stored.stored_in_4bit(f"{path}.weight")] or paths, read)
 
 
 @contextmanager
@@ -166,6 +241,23 @@ def materialize(
         _fill(local.detach(), model, name, region(parameter))
     del model.stored_weights
     use_onednn(model)
+
+
+@torch.no_grad()
+def load_parameters(model: Any, device: torch.device) -> None:
+    """Load all parameters of a model from `open_model` that is not sharded. Tied ones stay tied."""
+    if not hasattr(model, "stored_weights"):
+        return
+    loaded: dict[Tensor, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if parameter not in loaded:
+            loaded[parameter] = nn.Parameter(
+                torch.empty_like(parameter, device=device), parameter.requires_grad
+            )
+            _fill(loaded[parameter].detach(), model, name, Region.all_of(parameter.shape))
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, loaded[parameter])
+    del model.stored_weights
 
 
 def _fill(target: Tensor, model: Any, name: str, region: Region) -> None:

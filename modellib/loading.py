@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from envlib.config.fields import resolve_dtype
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.pretrained import explain_load_error, model_folder, trusts_remote_code
+from envlib.runtime.pretrained import base_folder
+from modellib.checkpoints.auto_model import from_pretrained
+from modellib.checkpoints.dequantize import unsupported_format
+from modellib.checkpoints.multimodal import set_base
+from modellib.deferred import PIECE_BYTES, is_plain, load_parameters, open_model
 from modellib.onednn import use_onednn
 
 
@@ -30,38 +33,22 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, resolve_dtype(name, native))
 
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(name: str, device: torch.device, dtype: torch.dtype, load_in_4bit: bool = False) -> Any:
     """Load a causal language model in evaluation mode.
 
-    Dropout would make the log-probabilities of the inference server and of the trainer disagree.
+    Dropout would make the log-probabilities of the inference server and of the trainer disagree. A quantized
+    checkpoint is dequantized, and an adapter is merged into its base. With `load_in_4bit`, the linear layers
+    are then held in 4 bits, and cannot be trained.
     """
-    model = from_pretrained(name, dtype)
+    if load_in_4bit or not is_plain(name):
+        model = open_model(name, dtype, PIECE_BYTES, load_in_4bit)
+        load_parameters(model, device)
+    else:
+        model = from_pretrained(name, dtype)
+        if not unsupported_format(folder := base_folder(name)):
+            set_base(model, folder)
     use_onednn(model.to(device))
     return model.eval()
-
-
-def from_pretrained(name: str, dtype: torch.dtype, **options: Any) -> Any:
-    """Call transformers' loader, and raise `DistaffError` if the model is damaged or lacks weights."""
-    folder = model_folder(name)
-    transformers.logging.disable_progress_bar()
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=trusts_remote_code(),
-            output_loading_info=True,
-            **options,
-        )
-    except Exception as error:  # a damaged file or an unknown architecture can raise nearly anything
-        raise DistaffError(f"the model '{name}' did not load: {explain_load_error(error)}") from None
-    check_no_missing_weights(name, sorted(report["missing_keys"]))
-    return model
-
-
-def check_no_missing_weights(name: str, missing: list[str]) -> None:
-    if missing:
-        raise DistaffError(f"the model '{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
 
 
 def absolute_name(name: str) -> str:

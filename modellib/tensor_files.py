@@ -7,9 +7,10 @@ read and written in pieces: runs of rows of at most `piece_bytes`.
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -24,6 +25,7 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -126,6 +128,11 @@ def stored_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
             offset = 8 + length + entry["data_offsets"][0]
             tensors[name] = StoredTensor(path, offset, DTYPES[entry["dtype"]], tuple(entry["shape"]))
     return tensors
+
+
+def as_meta(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return a meta tensor with the shape and dtype of each stored tensor."""
+    return {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
 
 
 def model_files(folder: Path) -> list[Path]:

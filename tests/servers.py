@@ -66,7 +66,7 @@ def vllm(folder, log, trainer=None, **inference):
             start_new_session=True,
         ) as process,
     ):
-        process.stdin.write(json.dumps({"config": config, "run_dir": "."}).encode() + b"\n")
+        process.stdin.write(json.dumps({"config": config, "run_dir": str(Path(log).parent)}).encode() + b"\n")
         process.stdin.flush()
         wait_for_health(process, url, log, 500)
         yield url
@@ -158,7 +158,7 @@ def publishing(urls, folder, scratch, supervised=False, **settings):
     """The trainer's model, and a publisher of it."""
     settings["inference"] = settings.get("inference", {}) | {"urls": urls}
     config = RunConfig.model_validate({"model": folder, "wait_timeout": 60} | settings)
-    model = load_model(folder, torch.device("cpu"), torch.float32)
+    model = load_model(folder, torch.device("cpu"), torch.float32, config.trainer.load_in_4bit)
     if config.trainer.lora_rank:
         add_adapter(model, config.trainer, folder, 0)
     learner, samplers = Learner(model, config.trainer), ServerGroup(config, supervised)

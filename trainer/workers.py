@@ -14,9 +14,11 @@ from torch import Tensor
 
 from envlib.config import RunConfig
 from envlib.runtime import heartbeat
+from envlib.runtime.pretrained import base_folder
 from envlib.types.serialization import AnyGroup, SerializedGroup, as_serialized
 from modellib.attention_window import configured_window
-from modellib.deferred import open_model
+from modellib.checkpoints.multimodal import set_base
+from modellib.deferred import open_model, require_trainable
 from modellib.heap import release_free_memory
 from modellib.loading import load_model, pick_dtype
 from modellib.moe_routers import is_moe
@@ -138,15 +140,17 @@ def _load(learner_class: type[Learner], config: RunConfig, world: World, checkpo
 
     def load(source: str, dtype: torch.dtype) -> Any:
         if world.world_size == 1:
-            return load_model(source, world.device, dtype)
-        return open_model(source, dtype, piece_bytes(trainer))  # loaded later, once it is sharded
+            return load_model(source, world.device, dtype, trainer.load_in_4bit)
+        return open_model(source, dtype, piece_bytes(trainer), trainer.load_in_4bit)  # loaded once sharded
 
+    require_trainable(name)
     if trainer.lora_rank:
         model = load(name, pick_dtype(trainer.dtype, world.device))  # frozen weights need no fp32 copy
         add_adapter(model, trainer, name, config.seed)
         reference = model if trainer.kl_coef else None
     else:
         model = load(str(checkpoint or name), torch.float32)
+        set_base(model, base_folder(name))  # not the checkpoint, which will be pruned
         reference = load(name, torch.float32) if trainer.kl_coef else None
     learner = learner_class(model, trainer, reference, configured_window(config.inference), world)
     if trainer.lora_rank and checkpoint:

@@ -27,7 +27,9 @@ from trainer.distributed.rank_info import RankInfo
 from trainer.weight_sync import shared_memory
 
 
-def run_inference(model: str, config: ServerConfig, return_routed_experts: bool) -> None:
+def run_inference(
+    model: str, config: ServerConfig, return_routed_experts: bool, load_in_4bit: bool = False
+) -> None:
     """Run the embedded inference server. The port is bound first, so that a conflict is reported early."""
     from server.http.app import listen
 
@@ -39,7 +41,7 @@ def run_inference(model: str, config: ServerConfig, return_routed_experts: bool)
 
             from server.inference.app import serve_inference
 
-        serve_inference(model, config, return_routed_experts, listener)
+        serve_inference(model, config, return_routed_experts, listener, load_in_4bit)
 
 
 def run_trainer(
@@ -62,12 +64,12 @@ def _enable_huge_pages() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def _run_server(config: RunConfig, index: int) -> None:
+def _run_server(config: RunConfig, index: int, run_dir: Path) -> None:
     inference, port = config.inference, int(config.inference_urls[index].rpartition(":")[2])
     if inference.backend == "vllm":
         from distaff.launcher.vllm import run_vllm
 
-        run_vllm(config, index, port)
+        run_vllm(config, index, port, run_dir)
     else:
         # Several embedded servers share `device`, unless each is given a GPU.
         device = f"cuda:{inference.gpus[index]}" if inference.gpus else inference.device
@@ -75,7 +77,9 @@ def _run_server(config: RunConfig, index: int) -> None:
         if inference.colocate:  # there is no memory for the server to start during a training step
             _enable_huge_pages()
             reserve_for_embedded(device, config.inference_urls[index], config.wait_timeout)
-        run_inference(config.required_model(), settings, config.trainer.routing_replay)
+        run_inference(
+            config.required_model(), settings, config.trainer.routing_replay, config.trainer.load_in_4bit
+        )
 
 
 def _run_env(
@@ -115,7 +119,7 @@ def _run_role(role: str, argument: str = "0", *, status: heartbeat.StatusFile | 
 
         serve_api(config.api, run_dir)
     elif role == "infer":
-        _run_server(config, int(argument))
+        _run_server(config, int(argument), run_dir)
     elif role == "train":
         rank = int(argument)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -23,8 +23,10 @@ from envlib.config.fields import resolve_dtype
 from envlib.config.loading import validate
 from envlib.runtime import heartbeat
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.pretrained import model_folder, trusts_remote_code
+from envlib.runtime.pretrained import base_folder, model_folder, trusts_remote_code
 from envlib.runtime.redaction import run_token
+from modellib.checkpoints.model_config import is_multimodal, text_config
+from trainer.weight_sync import served_checkpoint
 from trainer.weight_sync.vllm_flags import PLUGIN_FOLDER, REPACK, check_version, vllm_lora_rank
 
 log = logging.getLogger("distaff")
@@ -82,10 +84,11 @@ def installed_version(python: str) -> str:
     return _run_script(python, _VERSION_SCRIPT)
 
 
-def run_vllm(config: RunConfig, index: int, port: int) -> None:
+def run_vllm(config: RunConfig, index: int, port: int, run_dir: Path = Path()) -> None:
     """Run the vLLM server with this index, and exit with its status.
 
     vLLM runs as a child in this process's group, so it stops with the launcher like every other role.
+    A model that vLLM cannot train from as it is stored gets a plain copy in `run_dir`.
     """
     python = find_python(config.inference.vllm_python)
     has_bf16 = _bf16_support(python)
@@ -95,7 +98,9 @@ def run_vllm(config: RunConfig, index: int, port: int) -> None:
     environment = vllm_environment(config, index, on_cpu)
     if not on_cpu and max(gpus) >= len(has_bf16):
         raise DistaffError(f"vLLM needs GPU {max(gpus)}, but it sees {len(has_bf16)}. Check inference.gpus")
-    flags = vllm_flags(config, index, port, on_cpu, bf16=not on_cpu and all(has_bf16[gpu] for gpu in gpus))
+    bf16 = not on_cpu and all(has_bf16[gpu] for gpu in gpus)
+    folder = served_checkpoint.served_folder(config, run_dir, on_cpu, _vllm_dtype(config, on_cpu, bf16))
+    flags = vllm_flags(config, index, port, on_cpu, bf16, folder)
     command = [python, "-P", "-m", ENTRY, *flags]
     log.info("starting %s", shlex.join(command))
     devices = ["cpu"] * config.inference.colocate if on_cpu else [f"cuda:{gpu}" for gpu in gpus]
@@ -167,7 +172,10 @@ def memory_share(config: RunConfig, index: int) -> float:
 def _vllm_dtype(config: RunConfig, on_cpu: bool, bf16: bool) -> str:
     dtype, lora = config.inference.dtype, config.trainer.lora_rank > 0
     if on_cpu:
-        return resolve_dtype(dtype, native_bf16=False)
+        needs_bf16 = served_checkpoint.needs_bf16_on_cpu(base_folder(config.required_model()))
+        if needs_bf16 and dtype == "float32":
+            raise DistaffError("on a CPU, vLLM runs this model only in bf16. Set inference.dtype to auto")
+        return resolve_dtype(dtype, native_bf16=needs_bf16)
     if dtype == "bfloat16" and not bf16:
         raise DistaffError("inference.dtype is bfloat16, which vLLM refuses on this GPU. Set it to auto")
     if dtype == "float32" and lora:
@@ -175,12 +183,24 @@ def _vllm_dtype(config: RunConfig, on_cpu: bool, bf16: bool) -> str:
     return "float16" if dtype == "auto" and lora and not bf16 else resolve_dtype(dtype, bf16)
 
 
-def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool, bf16: bool = True) -> list[str]:
-    """Return vLLM's arguments. `bf16` says whether its GPUs support bf16, which a T4 or V100 does not."""
+def vllm_flags(
+    config: RunConfig, index: int, port: int, on_cpu: bool, bf16: bool = True, folder: Path | None = None
+) -> list[str]:
+    """Return vLLM's arguments. `bf16` says whether its GPUs support bf16, which a T4 or V100 does not.
+
+    `folder` is what vLLM loads, by default the model's own folder.
+    """
     inference, name, lora_rank = config.inference, config.required_model(), config.trainer.lora_rank
+    folder = folder or model_folder(name)
+    architecture = text_config(folder)
+    # vLLM caches the prefixes of a hybrid model only with chunked prefill, which is off on a CPU.
+    caches_prefixes = not (on_cpu and served_checkpoint.is_hybrid(folder))
+    # vLLM prepares every layer for LoRA unless told otherwise, and on a CPU it fails at the experts.
+    names_targets = lora_rank and on_cpu and architecture.get("num_experts_per_tok")
+    needs_plugin = on_cpu or served_checkpoint.skips_weights_on_reload(architecture.get("model_type", ""))
     flags = {
         # A local folder gives vLLM the same revision as the trainer, and needs no network.
-        "model": model_folder(name).resolve(),
+        "model": folder.resolve(),
         "served-model-name": name,
         "host": "127.0.0.1",
         "port": port,
@@ -189,7 +209,9 @@ def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool, bf16: boo
         "generation-config": "vllm",
         "load-format": "safetensors",
         "trust-remote-code": trusts_remote_code(),
-        "enable-prefix-caching": True,
+        "language-model-only": is_multimodal(folder),
+        "enable-prefix-caching": caches_prefixes,
+        "no-enable-prefix-caching": not caches_prefixes,
         "disable-uvicorn-access-log": True,
         "max-num-seqs": inference.max_sequences,
         "max-model-len": inference.max_model_len,
@@ -202,14 +224,16 @@ def vllm_flags(config: RunConfig, index: int, port: int, on_cpu: bool, bf16: boo
         "enable-sleep-mode": inference.colocate and not on_cpu,
         "enable-lora": lora_rank > 0,
         "max-lora-rank": lora_rank and vllm_lora_rank(lora_rank),
+        "lora-target-modules": names_targets and served_checkpoint.dense_layer_names(folder),
         "enable-return-routed-experts": config.trainer.routing_replay,
-        "worker-extension-cls": on_cpu and REPACK,
+        "worker-extension-cls": needs_plugin and REPACK,
         "weight-transfer-config": inference.transfer == "nccl" and json.dumps({"backend": "nccl"}),
     }
     arguments = []
     for flag, value in flags.items():
         if value:
-            arguments += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            arguments += [f"--{flag}", *map(str, values)]
     return arguments + inference.vllm_args
 
 

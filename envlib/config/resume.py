@@ -58,6 +58,8 @@ def run_rule(config: RunConfig, trained: bool) -> SettingRule:
         if key == "trainer.lora_rank" or (key.startswith("trainer.lora_") and trainer.lora_rank):
             reordered = isinstance(now, list) and sorted(was) == sorted(now)
             return "free" if reordered else "impossible" if trained else "refused"
+        if key == "trainer.load_in_4bit":  # the adapter was trained on the rounded weights, or without them
+            return "impossible" if trained else "refused"
         if key == "trainer.optimizer" and trained and "adamw" in (was, now):  # 8-bit and 32-bit state
             return "impossible"
         return "refused" if key in fixed else "free"

@@ -150,6 +150,11 @@ class TrainerConfig(Section):
         description="The linear layers to adapt, such as `[q_proj, v_proj]`. Default: all except the LM head "
         "and expert routers.",
     )
+    load_in_4bit: bool = Field(
+        False,
+        description="With LoRA, hold the frozen linear layers in [4 bits](checkpoints.md#4-bit-loading), as "
+        "QLoRA does. The inference servers get the same rounded weights.",
+    )
     max_logprob_gap: float | None = Field(
         None,
         gt=0,
@@ -191,6 +196,10 @@ class TrainerConfig(Section):
             raise ValueError("an 8-bit optimizer needs `ranks: 1`. Use `adamw`, which several ranks shard")
         if self.tensor_parallel > 1 and not self.prefix_tree:
             raise ValueError("tensor_parallel needs `prefix_tree: true`. `ranks` alone does not")
+        if self.load_in_4bit and not self.lora_rank:
+            raise ValueError("4-bit weights cannot be trained, so load_in_4bit needs a `lora_rank`")
+        if self.load_in_4bit and self.tensor_parallel > 1:
+            raise ValueError("4-bit layers cannot be split. Remove tensor_parallel or load_in_4bit")
         if self.checkpointed_layers and not self.gradient_checkpointing:
             raise ValueError("checkpointed_layers needs `gradient_checkpointing: true`")
         if self.max_tasks_per_step is not None and self.max_tasks_per_step < self.groups_per_step:

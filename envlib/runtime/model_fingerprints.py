@@ -2,10 +2,22 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from envlib.runtime.errors import DistaffError, first_line
+from envlib.runtime.errors import DistaffError
+from envlib.runtime.pretrained import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    BASE_KEY,
+    CONFIG,
+    is_adapter,
+    model_folders,
+    parse_json,
+    read_json,
+    tokenizer_folder,
+)
 
 SAMPLED_BYTES = 64 << 20
 """About how much of a model is read. Every tensor gets an equal part, so a small model is read in full."""
@@ -24,13 +36,30 @@ def json_digest(value: Any) -> str:
 def model_fingerprints(folder: Path) -> dict[str, str]:
     """Return the fingerprints of a folder's weights and `config.json`, or none if it holds no model.
 
-    They do not depend on how the tensors are split into files.
+    They do not depend on how the tensors are split into files. An adapter's weights include its settings and
+    the weights of its base, wherever that is.
     """
+    if is_adapter(folder):
+        return _adapter_fingerprints(folder)
     files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
-    if not files or not (config := _read_json(folder / "config.json")):
+    if not files or not (config := read_json(folder / CONFIG)):
         return {}
-    if indexed := set(_read_json(folder / _INDEX).get("weight_map", {}).values()):
+    if indexed := set(read_json(folder / _INDEX).get("weight_map", {}).values()):
         files = [path for path in files if path.name in indexed] or files
+    settings = {key: value for key, value in config.items() if key not in _UNIMPORTANT_KEYS}
+    return {WEIGHTS: _weights_digest(files), "the model's config.json": json_digest(settings)}
+
+
+def _adapter_fingerprints(folder: Path) -> dict[str, str]:
+    try:
+        base = model_fingerprints(model_folders(str(folder))[1])
+    except DistaffError:  # loading the model reports this
+        return {}
+    settings = read_json(folder / ADAPTER_CONFIG) | {BASE_KEY: base.get(WEIGHTS)}
+    return base | {WEIGHTS: json_digest([settings, _weights_digest([folder / ADAPTER_FILE])])}
+
+
+def _weights_digest(files: list[Path]) -> str:
     headers = {path: _read_header(path) for path in files}
     budget = max(1, SAMPLED_BYTES // max(1, sum(len(tensors) for _, tensors in headers.values())))
     samples = {}
@@ -43,13 +72,15 @@ def model_fingerprints(folder: Path) -> dict[str, str]:
                     file.seek(data_start + start)
                     digest.update(file.read(size))
                 samples[name] = [tensor["dtype"], tensor["shape"], digest.hexdigest()]
-    settings = {key: value for key, value in config.items() if key not in _UNIMPORTANT_KEYS}
-    return {WEIGHTS: json_digest(samples), "the model's config.json": json_digest(settings)}
+    return json_digest(samples)
 
 
 def tokenizer_fingerprints(folder: Path) -> dict[str, str]:
     """Return the fingerprints of a folder's vocabulary and chat template, or none without a tokenizer."""
-    config, core = _read_json(folder / "tokenizer_config.json"), _read_json(folder / "tokenizer.json")
+    if is_adapter(folder):
+        with suppress(DistaffError):  # loading the tokenizer reports this
+            folder = tokenizer_folder(str(folder))
+    config, core = read_json(folder / "tokenizer_config.json"), read_json(folder / "tokenizer.json")
     vocabulary: list[Any]
     if model := core.get("model"):
         # A merge is written as a pair or as one string, depending on the version of the library.
@@ -85,16 +116,5 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
     """Return the offset at which a safetensors file's data starts, and the entries of its tensors."""
     with path.open("rb") as file:
         length = min(int.from_bytes(file.read(8), "little"), SAMPLED_BYTES)
-        header = _parse(file.read(length), path)
+        header = parse_json(file.read(length), path)
     return 8 + length, {name: entry for name, entry in header.items() if name != "__metadata__"}
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return _parse(path.read_bytes(), path) if path.is_file() else {}
-
-
-def _parse(text: bytes, path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError) as error:
-        raise DistaffError(f"{path} is damaged ({first_line(error)}). Copy or download it again") from None

@@ -13,6 +13,11 @@ from envlib.runtime.imports import heavy_imports
 from envlib.runtime.unicode_text import well_formed
 
 TRUST_VARIABLE = "DISTAFF_TRUST_REMOTE_CODE"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+BASE_KEY = "base_model_name_or_path"
+"""The key of `ADAPTER_CONFIG` that names the adapter's base model."""
 _SINGLE_SHARD = "model.safetensors"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -36,6 +41,8 @@ def explain_load_error(error: Exception) -> str:
 def model_folder(name: str, weights: bool = True) -> Path:
     """Return the local folder of a model, and download the model first if it is not cached.
 
+    The model may be a LoRA adapter. Its base model is then downloaded too, if the weights are needed.
+
     Args:
         name: A path, or the name of a model on Hugging Face.
         weights: Whether the weights are needed. If false, only the config and tokenizer are downloaded.
@@ -43,12 +50,70 @@ def model_folder(name: str, weights: bool = True) -> Path:
     Raises:
         DistaffError: If the model is not found, or lacks the config and safetensors weights that are needed.
     """
+    return model_folders(name)[0] if weights else _find_folder(name, weights=False)
+
+
+def base_folder(name: str, weights: bool = True) -> Path:
+    """Return the folder that has a model's `config.json`: its own, or for an adapter that of its base."""
+    return model_folders(name, weights)[-1]
+
+
+def model_folders(name: str, weights: bool = True) -> list[Path]:
+    """Return a model's folder and, if it is an adapter, those of its bases, which end with a full model."""
+    folders = [_find_folder(name, weights)]
+    while is_adapter(adapter := folders[-1]):
+        try:
+            folder = _find_folder(_base_name(adapter), weights)
+            if any(map(folder.samefile, folders)):
+                raise DistaffError("the adapter would be its own base")
+        except DistaffError as error:
+            raise DistaffError(
+                f"the base model of the adapter {adapter} is not usable: {error}. "
+                f"Correct {BASE_KEY} in its {ADAPTER_CONFIG}"
+            ) from None
+        folders.append(folder)
+    return folders
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether a folder holds a peft adapter, and no model of its own."""
+    return (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in one of a model's JSON files, or an empty one if there is no such file."""
+    return parse_json(path.read_bytes(), path) if path.is_file() else {}
+
+
+def parse_json(text: bytes, path: Path) -> dict[str, Any]:
+    """Return the JSON object that was read from `path`."""
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise DistaffError(f"{path} is damaged ({first_line(error)}). Copy or download it again") from None
+
+
+def _base_name(adapter: Path) -> str:
+    """peft saves a relative path as it was typed, so the folders around the adapter are searched too."""
+    name = read_json(adapter / ADAPTER_CONFIG).get(BASE_KEY)
+    if not name or not isinstance(name, str):
+        raise DistaffError("none is named")
+    if Path(name).expanduser().is_dir():
+        return name
+    nearby = (root / name for root in adapter.resolve().parents)
+    return str(next((path for path in nearby if (path / CONFIG).is_file()), name))
+
+
+def _find_folder(name: str, weights: bool) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
             raise DistaffError(f"there is no model folder '{name}' (looked from {Path.cwd()})")
         folder = _download(name, weights)
-    if weights and not ((folder / "config.json").is_file() and any(folder.glob("*.safetensors"))):
+    if weights and is_adapter(folder):
+        if not (folder / ADAPTER_FILE).is_file():
+            raise DistaffError(f"the adapter '{name}' has no {ADAPTER_FILE}. Save it as safetensors")
+    elif weights and not ((folder / CONFIG).is_file() and any(folder.glob("*.safetensors"))):
         raise DistaffError(f"'{name}' is not a model: it needs a config.json and weights as .safetensors")
     return folder
 
@@ -75,6 +140,8 @@ def _download(name: str, weights: bool) -> Path:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
+    if is_adapter(folder) and not (folder / CONFIG).exists():
+        return not weights or (folder / ADAPTER_FILE).exists()
     needed = ["tokenizer.json", "tokenizer_config.json"]
     if trusts_remote_code() and not any(folder.glob("*.py")):
         return False  # the model may have been downloaded before its code was trusted
@@ -83,6 +150,16 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [_SINGLE_SHARD]
         needed += ["config.json", *shards]
     return all((folder / name).exists() for name in needed)
+
+
+def tokenizer_folder(name: str) -> Path:
+    """Return the folder with a model's tokenizer. An adapter that has none uses that of its base."""
+
+    def has_tokenizer(folder: Path) -> bool:
+        return not is_adapter(folder) or any(folder.glob("tokenizer*"))
+
+    folder = model_folder(name, weights=False)
+    return folder if has_tokenizer(folder) else next(filter(has_tokenizer, model_folders(name, False)))
 
 
 def load_tokenizer(name: str) -> Any:
@@ -94,7 +171,7 @@ def load_tokenizer(name: str) -> Any:
     Raises:
         DistaffError: If the model is not found, or its tokenizer does not load.
     """
-    folder = model_folder(name, weights=False)
+    folder = tokenizer_folder(name)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # hides "PyTorch was not found"
     with heavy_imports():
         from transformers import AutoTokenizer

@@ -15,6 +15,7 @@ LATER_SETTINGS = {
     "env.eval_temperature": 0.0,
     "env.eval_top_p": 1.0,
     "env.shaping": {"weights": {}, "length_penalty": 0.0, "mask_truncated": False},
+    "trainer.load_in_4bit": False,
     "trainer.loss": None,
     "trainer.advantage": None,
     "trainer.importance_sampling": "token_truncate",

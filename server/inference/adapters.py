@@ -1,7 +1,6 @@
 """LoRA adapters on the served model, through peft."""
 
 import itertools
-import json
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from envlib.runtime.errors import first_line
+from envlib.runtime.pretrained import ADAPTER_CONFIG, ADAPTER_FILE
+from modellib.checkpoints.adapters import read_adapter
 from server.http.errors import HttpError
 
 
@@ -33,16 +34,16 @@ class Adapters:
         if name in self.named:
             raise HttpError(400, f"the adapter {name!a} is already loaded. Use another name", "lora_name")
         # Without these files, peft would search the Hub or unpickle a file.
-        required = ("adapter_config.json", "adapter_model.safetensors")
-        if not all((folder / file).is_file() for file in required):
+        if not all((folder / file).is_file() for file in (ADAPTER_CONFIG, ADAPTER_FILE)):
             raise HttpError(404, f"the server finds no safetensors adapter in {folder}", "lora_path")
         adapter = Adapter(f"adapter{next(self._numbers)}", str(folder))
         try:
-            if json.loads((folder / "adapter_config.json").read_bytes())["peft_type"] != "LORA":
-                raise ValueError("its peft_type is not LORA")
+            config, tensors = read_adapter(folder, self._model)
             # peft warns whenever a model has several adapters.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                report = self._model.load_adapter(adapter.path, adapter.key, hotswap=False)
+                report = self._model.load_adapter(
+                    adapter_name=adapter.key, peft_config=config, adapter_state_dict=tensors, hotswap=False
+                )
             missing = [key for key in report.missing_keys if adapter.key in key]
             if unmatched := [*report.unexpected_keys, *missing]:
                 raise ValueError(f"{unmatched[0]} has no match")

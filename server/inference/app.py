@@ -21,11 +21,15 @@ from server.inference.engine import Engine
 log = logging.getLogger("distaff")
 
 
-def serve_inference(name: str, config: ServerConfig, routed_experts: bool, listener: socket.socket) -> None:
+def serve_inference(
+    name: str, config: ServerConfig, routed_experts: bool, listener: socket.socket, load_in_4bit: bool = False
+) -> None:
     # Each thread that has used torch keeps a pool of OpenMP workers. While two pools exist, the workers sleep
     # between operations instead of spinning, which slows decoding. So a short-lived thread loads the model.
     with ThreadPoolExecutor(1) as loader, heartbeat.idle():
-        completions = loader.submit(heartbeat.watched()(load), name, config, routed_experts).result()
+        completions = loader.submit(
+            heartbeat.watched()(load), name, config, routed_experts, load_in_4bit
+        ).result()
     log.info("%s is served at %s/v1", name, url_of(*listener.getsockname()[:2]))
     try:
         run_app(build_app(completions, config), listener)
@@ -33,10 +37,13 @@ def serve_inference(name: str, config: ServerConfig, routed_experts: bool, liste
         completions.engine.close()
 
 
-def load(name: str, config: ServerConfig, routed_experts: bool = False) -> Completions:
+def load(
+    name: str, config: ServerConfig, routed_experts: bool = False, load_in_4bit: bool = False
+) -> Completions:
     """Load the model and start its engine. With `routed_experts`, responses include each token's experts."""
     device = pick_device(config.device)
-    model, tokenizer = load_model(name, device, pick_dtype(config.dtype, device)), load_tokenizer(name)
+    model = load_model(name, device, pick_dtype(config.dtype, device), load_in_4bit)
+    tokenizer = load_tokenizer(name)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise DistaffError(f"'{name}' has no fast tokenizer (tokenizer.json), which this server needs")
     model_context = getattr(model.config.get_text_config(), "max_position_embeddings", None)

@@ -15,7 +15,7 @@ from envlib.storage.run_dir import list_checkpoints
 log = logging.getLogger("distaff")
 
 STATE = "trainer_state.json"
-NEWEST_FORMAT = 3
+NEWEST_FORMAT = 4
 CHUNK_BYTES = 1 << 18
 
 

@@ -12,11 +12,14 @@ from envlib.runtime.errors import DistaffError, first_line
 from envlib.storage.files import commit
 from envlib.storage.run_dir import checkpoint_path, list_checkpoints
 from envlib.types.protocol import DataCursor
+from modellib.checkpoints.adapters import PREFIX, name_in_file
+from modellib.checkpoints.multimodal import base_of
 from modellib.tensor_files import stored_tensors
 from trainer.checkpoint.integrity import STATE, checksums, read_state
 from trainer.distributed.dtensor import load_shard
 from trainer.learner import Learner
 from trainer.model.lora import ADAPTER_FILE, adapter_parameters, lora_settings
+from trainer.model.weight_export import FILE_BYTES
 from trainer.oom import DEFAULT_PIECE_BYTES, piece_bytes
 from trainer.optimizer import load_optimizer_state, optimizer_state_files
 
@@ -25,10 +28,10 @@ ADAPTER_FORMAT = 2
 """The checkpoint holds a LoRA adapter instead of the model, and its state has the key `lora`."""
 SPLIT_FORMAT = 3
 """The optimizer state has 8 bits or one file for each rank, as `optimizer_bits` and `optimizer_files` say."""
+BASE_FORMAT = 4
+"""The adapter belongs on a 4-bit base, or names its layers as a multimodal base does."""
 OPTIMIZER = "optimizer"  # a subfolder, because model loaders read every top-level .safetensors file
 RANDOM = "random_state.json"
-FILE_BYTES = 50 * 10**9
-"""A larger model is split into several files, as transformers does."""
 SCHEDULE = {"learning_rate", "warmup_steps", "lr_decay", "lr_floor", "steps"}
 
 
@@ -75,6 +78,8 @@ def load_adapter(checkpoint: Path, model: Any, piece_size: int = DEFAULT_PIECE_B
     """Load this rank's shard of the adapter into a model that has a new adapter with the same settings."""
     try:
         tensors = stored_tensors([checkpoint / ADAPTER_FILE])
+        # Before `BASE_FORMAT`, an adapter had the text model's own names.
+        tensors = {name_in_file(model, key.removeprefix(PREFIX)): tensors[key] for key in tensors} | tensors
         for name, parameter in adapter_parameters(model).items():
             load_shard(parameter, tensors[name], piece_size)
     except (OSError, SafetensorError, KeyError, ValueError) as error:
@@ -148,9 +153,7 @@ def _write(folder: Path, learner: Learner, tokenizer: Any, state: dict[str, Any]
     if lora:
         learner.exporter.write(folder, "adapter", torch.float32)
     else:
-        learner.model.save_pretrained(folder, state_dict={})  # writes only the configs and any custom code
-        model_files = -(-learner.exporter.size("checkpoint", torch.float32) // FILE_BYTES)
-        learner.exporter.write(folder, "checkpoint", torch.float32, model_files)
+        learner.exporter.save_model(folder, torch.float32, FILE_BYTES)
     tokenizer.save_pretrained(folder)
     on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
     states = {"cpu": torch.get_rng_state()} | on_gpu
@@ -159,6 +162,9 @@ def _write(folder: Path, learner: Learner, tokenizer: Any, state: dict[str, Any]
     bits, files = _bits(learner), learner.world.world_size
     if files > 1 or bits == 8:
         header |= {"format": SPLIT_FORMAT, "optimizer_bits": bits, "optimizer_files": files}
+    header["multimodal"] = base_of(learner.model) is not None
+    if lora and (header["multimodal"] or learner.config.load_in_4bit):
+        header["format"] = BASE_FORMAT
     (folder / STATE).write_text(json.dumps(header | state | {"checksums": checksums(folder)}))
 
 

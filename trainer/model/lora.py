@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from envlib.config import TrainerConfig
 from envlib.runtime.errors import DistaffError
+from envlib.runtime.pretrained import ADAPTER_FILE as ADAPTER_FILE
+from modellib.checkpoints.adapters import name_in_file, write_adapter_config
+from modellib.checkpoints.four_bit import FourBitLinear
+from modellib.checkpoints.multimodal import base_of, text_linear_layers
 from modellib.loading import absolute_name
 from trainer.distributed.dtensor import local_part, region_of
-
-ADAPTER_FILE = "adapter_model.safetensors"
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def lora_settings(config: TrainerConfig) -> dict[str, Any] | None:
@@ -33,16 +34,19 @@ def add_adapter(model: Any, config: TrainerConfig, name: str, seed: int) -> None
     """
     from peft import LoraConfig
 
-    linear_names = {
-        path.rpartition(".")[2]
-        for path, layer in model.base_model.named_modules()
-        if type(layer) is nn.Linear
-    } - _ROUTERS
+    layers = {
+        path: path.rpartition(".")[2]
+        for path in text_linear_layers(model)
+        if type(model.get_submodule(path)) in (nn.Linear, FourBitLinear)
+    }
+    linear_names = set(layers.values())
     if not linear_names or set(config.lora_targets) - linear_names:
         choices = ", ".join(sorted(linear_names)) or "none"
         raise DistaffError(f"trainer.lora_targets must be among the model's linear layers: {choices}")
     torch.manual_seed(seed)
     targets = sorted(config.lora_targets or linear_names)
+    if base_of(model):  # a vision tower may have layers of the same names
+        targets = [path for path, layer in layers.items() if layer in targets]
     model.add_adapter(
         LoraConfig(
             r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets, task_type="CAUSAL_LM"
@@ -69,7 +73,7 @@ def init_adapter(model: Any, seed: int) -> None:
 def adapter_parameters(model: Any) -> dict[str, Tensor]:
     """Return the adapter's parameters, which may be sharded, by the names that they have in peft's files."""
     return {
-        f"base_model.model.{name.removesuffix('.default.weight')}.weight": parameter
+        name_in_file(model, f"{name.removesuffix('.default.weight')}.weight"): parameter
         for name, parameter in model.named_parameters()
         if ".lora_" in name
     }
@@ -93,9 +97,9 @@ def adapter_tensors(model: Any, weights: dict[str, Tensor] | None = None) -> dic
     from peft import get_peft_model_state_dict
 
     tensors = get_peft_model_state_dict(model, weights, save_embedding_layers=False)
-    return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    return {name_in_file(model, name): tensor for name, tensor in tensors.items()}
 
 
 def save_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
-    model.peft_config["default"].save_pretrained(folder)
+    write_adapter_config(model, model.peft_config["default"], adapter_parameters(model), folder)
     save_file(adapter_tensors(model, weights), folder / ADAPTER_FILE, {"format": "pt"})

@@ -69,9 +69,8 @@ def checkpoint_tensors(learner: Learner, servers: Sequence[ServerHandle], device
 
 
 def repacks(server: ServerHandle) -> bool:
-    """Whether the server is a CPU vLLM with the `Repack` worker extension."""
-    extension = server.setting("vllm_config.parallel_config.worker_extension_cls")
-    return extension == REPACK and server.setting("vllm_config.device_config.device") == "cpu"
+    """Whether the server is a vLLM with the `Repack` worker extension."""
+    return server.setting("vllm_config.parallel_config.worker_extension_cls") == REPACK
 
 
 class FileTransfer(Transfer):

@@ -1,7 +1,6 @@
 """Preflight checks for an inference server that joins a run. Each error names the flag that fixes it."""
 
 import importlib.metadata
-import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
@@ -12,14 +11,17 @@ from envlib.clients.completions import FIXED_FIELDS
 from envlib.clients.http import HTTPStatusError
 from envlib.config import RunConfig
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.pretrained import encode, model_folder
+from envlib.runtime.pretrained import base_folder, encode
 from envlib.types.routed_experts import decode_routed_experts
 from envlib.types.weight_version import WeightVersion
 from modellib.attention_window import FULL_ATTENTION, AttentionWindow, configured_window
+from modellib.checkpoints.model_config import quantization_config, text_config
+from modellib.checkpoints.multimodal import base_of
 from modellib.moe_routers import is_moe
 from trainer.learner import Learner
 from trainer.weight_sync.filesystem import repacks
 from trainer.weight_sync.mismatch import PROBE
+from trainer.weight_sync.served_checkpoint import skips_weights_on_reload
 from trainer.weight_sync.servers import ServerHandle
 from trainer.weight_sync.vllm_flags import PLUGIN_FOLDER, REPACK, check_version, release_of, vllm_lora_rank
 
@@ -47,6 +49,8 @@ def check_settings(server: ServerHandle, config: RunConfig, model: Any, tokenize
     if server.is_vllm:
         _check_version(server, config)
     _check_model(server, config.required_model())
+    if server.is_vllm and not config.trainer.lora_rank:
+        _check_takes_full_weights(server)
     _check_tokenizer(server, config.required_model(), tokenizer)
     _check_attention_window(server, configured_window(config.inference))
     if server.is_vllm and server.info and (flags := _missing_flags(server, config, model)):
@@ -122,10 +126,8 @@ def _check_model(server: ServerHandle, name: str) -> None:
     if source in (name, str(Path(name).expanduser().resolve())):
         return
     try:
-        served, trained = (
-            json.loads((model_folder(model, False) / "config.json").read_bytes()) for model in (source, name)
-        )
-    except (DistaffError, OSError, ValueError):
+        served, trained = (text_config(base_folder(model, False)) for model in (source, name))
+    except (DistaffError, OSError):
         log.warning("%s serves '%s', which is not found here. Only the probe checks it", server.url, source)
         return
     for key in _SHAPE_KEYS:
@@ -134,6 +136,21 @@ def _check_model(server: ServerHandle, name: str) -> None:
                 f"{server.url} serves '{source}', whose {key} is {served[key]}, but the trainer's is "
                 f"{trained[key]}. Start it with --model {name}"
             )
+
+
+def _check_takes_full_weights(server: ServerHandle) -> None:
+    """A vLLM keeps the loader of its checkpoint's format, which fails on plain weights or misreads them."""
+    assert server.model
+    try:
+        method = quantization_config(base_folder(server.model.source, False)).get("quant_method")
+    except (DistaffError, OSError):
+        return  # `_check_model` has warned of this
+    if method:
+        raise DistaffError(
+            f"{server.url} serves a checkpoint that is quantized with {method}, so it cannot take full "
+            "weights. Set trainer.lora_rank, or remove inference.urls so that Distaff starts vLLM on a "
+            "dequantized copy"
+        )
 
 
 def _check_tokenizer(server: ServerHandle, name: str, tokenizer: Any) -> None:
@@ -171,6 +188,9 @@ def _missing_flags(server: ServerHandle, config: RunConfig, model: Any) -> list[
     enabled = [setting(f"{part}_config.enable_return_routed_experts") for part in ("model", "aux_output")]
     lacks_experts = False in enabled and True not in enabled
     max_rank = setting("lora_config.max_lora_rank") or 0
+    has_cpu_experts = on_cpu and is_moe(model)
+    skips_weights = not rank and skips_weights_on_reload(model.config.model_type)
+    text_only = setting("model_config.multimodal_config.language_model_only")
     missing_by_flag = {
         "--logprobs-mode processed_logprobs": setting("model_config.logprobs_mode") != "processed_logprobs",
         "--enable-return-routed-experts": config.trainer.routing_replay and lacks_experts,
@@ -182,8 +202,12 @@ def _missing_flags(server: ServerHandle, config: RunConfig, model: Any) -> list[
         and not (on_cpu or setting("model_config.enable_sleep_mode")),
         """--weight-transfer-config '{"backend": "nccl"}'""": config.inference.transfer == "nccl"
         and setting("weight_transfer_config.backend") != "nccl",
-        f"--worker-extension-cls {REPACK}, and {PLUGIN_FOLDER} on its PYTHONPATH": on_cpu
-        and is_moe(model)
-        and not (rank or repacks(server)),
+        f"--worker-extension-cls {REPACK}, and {PLUGIN_FOLDER} on its PYTHONPATH": (
+            has_cpu_experts or skips_weights
+        )
+        and not repacks(server),
+        "--language-model-only": config.inference.transfer == "nccl"
+        and base_of(model)
+        and text_only is False,
     }
     return [flag for flag, missing in missing_by_flag.items() if missing]

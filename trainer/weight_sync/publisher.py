@@ -164,7 +164,8 @@ class Publisher:
             self._fail(
                 server,
                 f"it holds other weights than the trainer after the weight update: {reason}",
-                "It must be a fresh server of this model. If it is quantised, raise trainer.max_logprob_gap",
+                "It must be a fresh server of this model, loaded in 4 bits if the trainer's is. "
+                "If only the server is quantized, raise trainer.max_logprob_gap",
             )
         return not reason
 
