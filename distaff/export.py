@@ -30,6 +30,7 @@ from modellib.checkpoints.adapters import (
     PREFIX,
     name_in_file,
     read_adapter,
+    trained_in_4bit,
     write_adapter_config,
 )
 from modellib.checkpoints.model_config import is_multimodal, text_config
@@ -95,7 +96,8 @@ def export(
             commit(folder, out)
     description = f"a model in {dtype}"
     if as_adapter:
-        description = f"a LoRA adapter for {base}. Pass --merge to write a full model"
+        precision = " in 4 bits" if trained_in_4bit(checkpoint) else ""
+        description = f"a LoRA adapter for {base}{precision}. Pass --merge to write a full model"
     print(f"Wrote step {state['step']} to the folder {out}, as {description}")
 
 

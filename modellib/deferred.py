@@ -3,6 +3,7 @@
 No process ever holds the full model.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,6 +32,9 @@ from modellib.heap import release_free_memory
 from modellib.onednn import use_onednn
 from modellib.tensor_files import Region, as_matrix, as_meta, overlap, pieces, within
 
+log = logging.getLogger("distaff")
+
+_UNREADABLE = (OSError, SafetensorError, ValueError, KeyError)
 PIECE_BYTES = 2**24
 PROBE_VOCABULARY = 256
 """How many rows of the embedding and of the LM head `borrowed_weights` reads."""
@@ -89,7 +93,12 @@ def is_plain(name: str) -> bool:
     """Whether transformers is left to load a model, because it is no adapter and there is nothing to undo."""
     if is_adapter(folder := model_folder(name)):
         return False
-    return bool(unsupported_format(folder)) or not _is_quantized(name, _tensors_of(name))
+    if quantization_config(folder):
+        return bool(unsupported_format(folder))
+    try:
+        return not _is_quantized(name, plain_tensors(folder))
+    except _UNREADABLE:  # transformers explains damaged files, and reads some layouts that Distaff does not
+        return True
 
 
 def require_trainable(name: str) -> None:
@@ -114,6 +123,8 @@ def open_model(name: str, dtype: torch.dtype, piece_bytes: int, load_in_4bit: bo
         model = _open_checkpoint(name, dtype, piece_bytes)
         if rounds:
             _quantize(model)
+        elif method := quantization_config(folder).get("quant_method"):
+            log.info("%s is quantized with %s, and is dequantized to %s", name, method, dtype)
     else:
         model = open_model(str([*adapters, folder][1]), dtype, piece_bytes, rounds)
         load_parameters(model, torch.device("cpu"))
@@ -128,7 +139,7 @@ def open_model(name: str, dtype: torch.dtype, piece_bytes: int, load_in_4bit: bo
 def _tensors_of(name: str) -> PlainTensors:
     try:
         return plain_tensors(model_folder(name))
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
+    except _UNREADABLE as error:
         raise DistaffError(f"the model '{name}' did not load: {first_line(error)}") from None
 
 

@@ -77,7 +77,7 @@ def model_folders(name: str, weights: bool = True) -> list[Path]:
 
 def is_adapter(folder: Path) -> bool:
     """Whether a folder holds a peft adapter, and no model of its own."""
-    return (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
+    return (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors*"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -140,8 +140,8 @@ def _download(name: str, weights: bool) -> Path:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
-    if is_adapter(folder) and not (folder / CONFIG).exists():
-        return not weights or (folder / ADAPTER_FILE).exists()
+    if is_adapter(folder) and (not weights or (folder / ADAPTER_FILE).exists()):
+        return True
     needed = ["tokenizer.json", "tokenizer_config.json"]
     if trusts_remote_code() and not any(folder.glob("*.py")):
         return False  # the model may have been downloaded before its code was trusted

@@ -96,14 +96,23 @@ def plain_tensors(folder: Path) -> PlainTensors:
                 raise DistaffError(f"{name} in {folder} is quantized, but {problem}") from None
     if plain:
         stored = {name: tensor for name, tensor in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
-    for name, tensor in stored.items():
-        # Without any sign of a scale, FP8 is just a narrow dtype.
-        narrow = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
-        unscaled = narrow and (settings or plain or any("scale" in other for other in stored))
-        if unscaled or (name.endswith(".weight") and not tensor.dtype.is_floating_point):
-            kind = "FP8" if narrow else str(tensor.dtype)
-            raise DistaffError(f"{name} in {folder} is quantized to {kind}, but its scale is missing")
+    _check_nothing_is_left(folder, stored, quantized=bool(settings or plain))
     return stored | plain
+
+
+def _check_nothing_is_left(folder: Path, stored: Stored, quantized: bool) -> None:
+    """Refuse codes without a scale, and a scale without codes. transformers would load either in silence."""
+    # Without any sign of a scale, FP8 is just a narrow dtype.
+    expects_scales = quantized or any("scale" in name for name in stored)
+    for name, tensor in stored.items():
+        is_fp8 = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
+        is_integer = tensor.dtype in (torch.int8, torch.uint8) and name.endswith(".weight")
+        if is_integer or (is_fp8 and expects_scales):
+            kind = "FP8" if is_fp8 else str(tensor.dtype)
+            raise DistaffError(f"{name} in {folder} is quantized to {kind}, but its scale is missing")
+    for name in stored:
+        if quantized and name.endswith(tuple(f".weight{suffix}" for suffix in SCALES)):
+            raise DistaffError(f"{folder} has the scale {name}, but no quantized weight that it belongs to")
 
 
 # A decoder returns `None` unless `name` is in its format. It removes the tensors that it uses from `stored`.

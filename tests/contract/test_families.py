@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import subprocess
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from distaff.launcher.vllm import find_python
-from tests.checkpoints import TEXT, save_family
+from tests.checkpoints import FP8, TEXT, quantized_copy, save_adapter, save_family
 from tests.servers import VLLM, client_for, disturb, publishing, vllm
 from tests.support import plain_logprobs
 
@@ -74,3 +75,14 @@ async def test_a_family_takes_a_lora_update_and_a_full_update(kind, tmp_path):
     with vllm(folder, tmp_path / "vllm.log", lora, max_model_len=512, dtype=dtype) as url:
         await assert_takes_updates(url, folder, tmp_path, limit, **lora)
         await assert_takes_updates(url, folder, tmp_path, limit)
+
+
+@pytest.mark.parametrize("trainer", [{}, {"lora_rank": 4, "load_in_4bit": True}], ids=["full", "4-bit"])
+async def test_an_adapter_on_an_fp8_base_takes_updates(tmp_path, trainer):
+    """vLLM starts on a plain copy, which is all that a LoRA update is applied to."""
+    plain, adapter = save_family(tmp_path / "plain", "llama"), tmp_path / "adapter"
+    save_adapter(plain, adapter)
+    quantized_copy(plain, tmp_path / "fp8", *FP8)
+    shutil.copytree(tmp_path / "fp8", plain, dirs_exist_ok=True)
+    with vllm(str(adapter), tmp_path / "vllm.log", trainer, max_model_len=512) as url:
+        await assert_takes_updates(url, str(adapter), tmp_path, 1e-4, **trainer)

@@ -15,6 +15,7 @@ from modellib.checkpoints.adapters import write_adapter_config
 from modellib.checkpoints.four_bit import dequantize_layers
 from modellib.checkpoints.multimodal import base_of, set_base
 from modellib.conversion import Conversion, conversions
+from modellib.deferred import require_trainable
 from modellib.heap import release_free_memory
 from modellib.loading import load_model
 from trainer.distributed.streaming import Converted, File, Item, Rows, Streamer, in_buckets, size_of
@@ -141,6 +142,7 @@ def save_plain_model(
 
     `base` is the multimodal checkpoint to complete it from, if the model itself is only the text part.
     """
+    require_trainable(name)
     cpu, merges = torch.device("cpu"), is_adapter(model_folder(name))
     model = load_model(name, cpu, torch.float32 if merges else dtype, load_in_4bit)
     dequantize_layers(model)

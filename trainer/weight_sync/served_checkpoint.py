@@ -66,13 +66,15 @@ def served_folder(config: RunConfig, run_dir: Path, on_cpu: bool, dtype: str) ->
     loads_as_stored = not method or (trainer.lora_rank and not on_cpu and method in _SERVED_QUANTIZED)
     if loads_as_stored and not is_adapter(folder) and not trainer.load_in_4bit:
         return folder
-    copy = run_dir / COPIES / json_digest([folder_fingerprints(folder), trainer.load_in_4bit, dtype])
+    digest = json_digest([folder_fingerprints(folder), trainer.load_in_4bit])
+    copy = run_dir / COPIES / f"{digest}-{dtype}"
     copy.parent.mkdir(parents=True, exist_ok=True)
     with heartbeat.idle(), filelock.FileLock(copy.with_name(".lock")):
         if not copy.exists():
             log.info("writing %s as a plain model for vLLM, to %s", name, copy)
-            for outdated in filter(Path.is_dir, list(copy.parent.iterdir())):
-                shutil.rmtree(outdated)
+            for other in list(copy.parent.iterdir()):
+                if other.is_dir() and not other.name.startswith(digest):
+                    shutil.rmtree(other)
             _write_copy(name, trainer.load_in_4bit, dtype, copy)
     return copy
 
