@@ -138,14 +138,15 @@ def _load(learner_class: type[Learner], config: RunConfig, world: World, checkpo
     if world.world_size > 1 and world.device.type == "cuda":
         torch.cuda.set_device(world.device)  # or pinning memory would create a CUDA context on GPU 0
 
-    def load(source: str, dtype: torch.dtype) -> Any:
+    def load(source: str, dtype: torch.dtype, load_in_4bit: bool = False) -> Any:
         if world.world_size == 1:
-            return load_model(source, world.device, dtype, trainer.load_in_4bit)
-        return open_model(source, dtype, piece_bytes(trainer), trainer.load_in_4bit)  # loaded once sharded
+            return load_model(source, world.device, dtype, load_in_4bit)
+        return open_model(source, dtype, piece_bytes(trainer), load_in_4bit)  # loaded once it is sharded
 
     require_trainable(name)
     if trainer.lora_rank:
-        model = load(name, pick_dtype(trainer.dtype, world.device))  # frozen weights need no fp32 copy
+        # Frozen weights need no fp32 copy.
+        model = load(name, pick_dtype(trainer.dtype, world.device), trainer.load_in_4bit)
         add_adapter(model, trainer, name, config.seed)
         reference = model if trainer.kl_coef else None
     else:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import tarfile
 
 import peft
 import pytest
@@ -29,9 +30,11 @@ from tests.checkpoints import (
     stock_model,
     tensors_in,
 )
+from tests.samples import make_adapter
 from tests.servers import NewestVllm, proxy, publishing
-from tests.support import awkward_groups, embedded, finished, serving
+from tests.support import ROOT, awkward_groups, embedded, finished, serving
 from tests.trainer.distributed.rank_process import run_ranks, train
+from trainer.checkpoint.integrity import read_state
 from trainer.distributed.world import World
 from trainer.offline import replay
 from trainer.weight_sync.publisher import Publisher
@@ -161,6 +164,7 @@ def test_4_bit_loading_needs_lora_and_cannot_change_on_a_resume(tmp_path, tiny_f
         replay(config_of(tiny_folder, **LORA), dump, tmp_path / "run", None, allow_changes=True)
 
 
+@pytest.mark.long
 def test_two_ranks_train_each_kind_as_one_does(tmp_path, subtests):
     cases = {"fp8 multimodal": {}, "gemma3": {}, "qwen3_5": QLORA, "adapter": {}}
     folders = {kind: save_kind(tmp_path / f"{kind} base", kind)[0] for kind in cases}
@@ -179,6 +183,16 @@ def test_two_ranks_train_each_kind_as_one_does(tmp_path, subtests):
             torch.testing.assert_close(*map(tensors_in, saved), rtol=0, atol=1e-3)
             if not trainer:
                 assert len({(folder / "config.json").read_text() for folder in saved}) == 1
+
+
+def test_a_stored_adapter_of_format_4_resumes(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/samples/adapter-4.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    assert read_state(checkpoint_path(tmp_path / "run", 1))["format"] == 4
+    (metrics,) = train(make_adapter.CONFIG, World(CPU), tmp_path / "run", 2)
+    expected = json.loads((tmp_path / "second-step.json").read_text())
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
 RELEASE_REPLAYS = """
