@@ -15,6 +15,8 @@ from envlib.runtime.errors import DistaffError, first_line
 from modellib.checkpoints.dequantize import FourBitWeight
 
 BLOCK_SIZE = 64
+BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK_SIZE
+"""A 4-bit code, and a share of its block's fp32 scale."""
 
 
 class FourBitLinear(nn.Linear):
