@@ -73,9 +73,9 @@ class StoredWeights:
         """Return a function that reads the model's tensor `name` in 4 bits, if it is stored that way."""
         source = self._sources[self._names[name]]
         tensor, *others = (self._tensors[key] for key in source.stored)
-        return (
-            tensor.read_4bit if isinstance(tensor, Dequantized) and not (others or source.convert) else None
-        )
+        if others or source.convert or not isinstance(tensor, Dequantized):
+            return None
+        return tensor.read_4bit
 
     def are_equal(self, first: str, second: str, shape: Sequence[int]) -> bool:
         """Compare two stored tensors of the given shape, a few rows at a time."""
@@ -131,7 +131,6 @@ def open_model(name: str, dtype: torch.dtype, piece_bytes: int, load_in_4bit: bo
         merge_adapter(model, adapters[0])
         if not load_in_4bit:
             dequantize_layers(model)
-        use_onednn(model)
     set_base(model, folder)
     return model.eval()
 

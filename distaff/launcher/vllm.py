@@ -198,6 +198,8 @@ def vllm_flags(
     # vLLM prepares every layer for LoRA unless told otherwise, and on a CPU it fails at the experts.
     names_targets = lora_rank and on_cpu and architecture.get("num_experts_per_tok")
     needs_plugin = on_cpu or served_checkpoint.skips_weights_on_reload(architecture.get("model_type", ""))
+    # vLLM's rotary kernel for CPUs misreads the shape in which LFM2 passes its queries and keys.
+    plain_rotary = on_cpu and architecture.get("model_type", "").startswith("lfm2")
     flags = {
         # A local folder gives vLLM the same revision as the trainer, and needs no network.
         "model": folder.resolve(),
@@ -219,6 +221,7 @@ def vllm_flags(
         "gpu-memory-utilization": not on_cpu and memory_share(config, index),
         "tensor-parallel-size": inference.tensor_parallel,
         "enforce-eager": on_cpu,
+        "compilation-config": plain_rotary and json.dumps({"custom_ops": ["-rotary_embedding"]}),
         "no-enable-chunked-prefill": on_cpu,  # on a CPU, a chunked prefill of a seeded request crashes vLLM
         "block-size": on_cpu and 32,  # the default of 128 would keep short prompts out of the prefix cache
         "enable-sleep-mode": inference.colocate and not on_cpu,

@@ -20,6 +20,8 @@ PROMPT = list(range(2, 80))
 """Longer than the sliding windows, and than a chunk of the scans."""
 BF16_ONLY = ("qwen3_5_text", "qwen3_5", "gpt_oss")
 """vLLM's CPU kernels for the gated delta rule and for sinks take no fp32."""
+OWN_LOADER = ("granitemoehybrid", "gpt_oss")
+"""A vLLM with LoRA enabled cannot reload these, so they need two starts. No run mixes the two updates."""
 STAND_IN_TORCHVISION = """
 import sys
 from unittest.mock import MagicMock
@@ -68,13 +70,21 @@ async def assert_takes_updates(url, folder, scratch, limit, **trainer):
         assert gap < limit < stale_gap / 4
 
 
-@pytest.mark.parametrize("kind", [*TEXT, "qwen3_5", "gemma3"])
-async def test_a_family_takes_a_lora_update_and_a_full_update(kind, tmp_path):
-    folder, lora = save_family(tmp_path / "model", kind), {"lora_rank": 4}
+@pytest.mark.parametrize(
+    ("kind", "updates"),
+    [
+        *((kind, "lora+full") for kind in [*TEXT, "qwen3_5", "gemma3"] if kind not in OWN_LOADER),
+        *((kind, update) for kind in OWN_LOADER for update in ("lora", "full")),
+    ],
+)
+async def test_a_family_takes_updates(kind, updates, tmp_path):
+    folder, lora = save_family(tmp_path / "model", kind), {"lora_rank": 4} if "lora" in updates else {}
     dtype, limit = ("bfloat16", 0.04) if kind in BF16_ONLY else ("float32", 1e-4)
     with vllm(folder, tmp_path / "vllm.log", lora, max_model_len=512, dtype=dtype) as url:
-        await assert_takes_updates(url, folder, tmp_path, limit, **lora)
-        await assert_takes_updates(url, folder, tmp_path, limit)
+        if lora:
+            await assert_takes_updates(url, folder, tmp_path, limit, **lora)
+        if "full" in updates:
+            await assert_takes_updates(url, folder, tmp_path, limit)
 
 
 @pytest.mark.parametrize("trainer", [{}, {"lora_rank": 4, "load_in_4bit": True}], ids=["full", "4-bit"])

@@ -37,6 +37,7 @@ from tests.trainer.distributed.rank_process import run_ranks, train
 from trainer.checkpoint.integrity import read_state
 from trainer.distributed.world import World
 from trainer.offline import replay
+from trainer.weight_sync.preflight import check_settings
 from trainer.weight_sync.publisher import Publisher
 from trainer.weight_sync.served_checkpoint import served_folder
 from trainer.weight_sync.servers import ServerGroup
@@ -205,7 +206,9 @@ for run, values in json.loads(sys.argv[1]).items():
 """
 
 
-def test_the_releases_multimodal_checkpoints_and_adapters_resume_and_export(tmp_path, monkeypatch, subtests):
+def test_the_releases_multimodal_checkpoints_and_adapters_resume_and_export(
+    tmp_path, monkeypatch, subtests, caplog
+):
     monkeypatch.setenv("PYTHONPATH", str(released.extract(tmp_path / "release")))
     rows = [
         {"tokens": [[5, 6, 7 + n], [5, 6, 20]], "masks": [[-100, 6, 7 + n], [-100, 6, 20]]} for n in range(4)
@@ -234,6 +237,11 @@ def test_the_releases_multimodal_checkpoints_and_adapters_resume_and_export(tmp_
             if rank:
                 export(run, run / "adapter", 1, False, "float32")
                 assert_peft_applies_all_of(run / "adapter", base, saved)
+    moved, run = (tmp_path / "qwen3_5").rename(tmp_path / "elsewhere"), tmp_path / "qwen3_5-0"
+    export(run, run / "partial", 1, False, "float32")
+    assert "the export lacks its other parts" in caplog.text
+    export(run, run / "whole", 1, False, "float32", base=str(moved))
+    assert_has_the_bases_architecture(run / "whole", moved)
 
 
 @pytest.mark.parametrize(
@@ -279,3 +287,17 @@ def test_a_running_vllm_that_cannot_take_this_models_full_weights_is_refused_unt
                 publishing([url], folder, tmp_path)[1].publish(0)
             publisher = publishing([url], folder, tmp_path, trainer=LORA)[1]
             assert publisher.publish(0)["inference/probe_gap"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("qwen3_5", "--language-model-only$"), ("gpt_oss", "old experts")]
+)
+def test_nccl_is_refused_where_vllm_would_not_get_every_weight(tmp_path, kind, message):
+    folder, vllm = save_family(tmp_path, kind), NewestVllm(weight_transfer_config={"backend": "nccl"})
+    vllm.config["model_config"]["multimodal_config"] = {"language_model_only": False}
+    with embedded(folder) as real, proxy(real, vllm) as url:
+        config = RunConfig(model=folder, inference={"urls": [url], "transfer": "nccl"})
+        (server,) = ServerGroup(config).all
+        server.describe()
+        with pytest.raises(DistaffError, match=message):
+            check_settings(server, config, load_model(folder, CPU, torch.float32), load_tokenizer(folder))

@@ -46,6 +46,10 @@ TEMPERATURE = 2.0
 
 def check_settings(server: ServerHandle, config: RunConfig, model: Any, tokenizer: Any) -> None:
     """Check the server's release, model, tokenizer and flags, without changing its state."""
+    if config.inference.transfer == "nccl" and skips_weights_on_reload(model.config.model_type):
+        raise DistaffError(
+            "over NCCL, vLLM would keep this model's old experts and sinks. Remove inference.transfer"
+        )
     if server.is_vllm:
         _check_version(server, config)
     _check_model(server, config.required_model())
@@ -128,6 +132,8 @@ def _check_model(server: ServerHandle, name: str) -> None:
     try:
         served, trained = (text_config(base_folder(model, False)) for model in (source, name))
     except (DistaffError, OSError):
+        served = trained = {}
+    if not served:
         log.warning("%s serves '%s', which is not found here. Only the probe checks it", server.url, source)
         return
     for key in _SHAPE_KEYS:
@@ -188,9 +194,9 @@ def _missing_flags(server: ServerHandle, config: RunConfig, model: Any) -> list[
     enabled = [setting(f"{part}_config.enable_return_routed_experts") for part in ("model", "aux_output")]
     lacks_experts = False in enabled and True not in enabled
     max_rank = setting("lora_config.max_lora_rank") or 0
-    has_cpu_experts = on_cpu and is_moe(model)
     skips_weights = not rank and skips_weights_on_reload(model.config.model_type)
-    text_only = setting("model_config.multimodal_config.language_model_only")
+    lacks_plugin = ((on_cpu and is_moe(model)) or skips_weights) and not repacks(server)
+    loads_towers = setting("model_config.multimodal_config.language_model_only") is False
     missing_by_flag = {
         "--logprobs-mode processed_logprobs": setting("model_config.logprobs_mode") != "processed_logprobs",
         "--enable-return-routed-experts": config.trainer.routing_replay and lacks_experts,
@@ -202,12 +208,7 @@ def _missing_flags(server: ServerHandle, config: RunConfig, model: Any) -> list[
         and not (on_cpu or setting("model_config.enable_sleep_mode")),
         """--weight-transfer-config '{"backend": "nccl"}'""": config.inference.transfer == "nccl"
         and setting("weight_transfer_config.backend") != "nccl",
-        f"--worker-extension-cls {REPACK}, and {PLUGIN_FOLDER} on its PYTHONPATH": (
-            has_cpu_experts or skips_weights
-        )
-        and not repacks(server),
-        "--language-model-only": config.inference.transfer == "nccl"
-        and base_of(model)
-        and text_only is False,
+        f"--worker-extension-cls {REPACK}, and {PLUGIN_FOLDER} on its PYTHONPATH": lacks_plugin,
+        "--language-model-only": config.inference.transfer == "nccl" and base_of(model) and loads_towers,
     }
     return [flag for flag, missing in missing_by_flag.items() if missing]
