@@ -32,6 +32,8 @@ Reader = Literal["checkpoint", "vllm", "embedded", "adapter"]
 - `embedded`: the embedded server, which takes the parameters under the model's own names.
 - `adapter`: peft and both servers, which take only the LoRA adapter.
 """
+HEADLESS_IN_VLLM = ("gemma2", "gemma3n_text")
+"""vLLM gives these model types no LM head of their own, and fails if it is sent one."""
 FILE_BYTES = 50 * 10**9
 """A larger model is saved as several files, as transformers does."""
 
@@ -86,10 +88,12 @@ class WeightExporter:
         if reader in ("adapter", "embedded"):
             named = adapter_parameters(self._model) if reader == "adapter" else self._model.named_parameters()
             return [Rows.all_of(name, parameter, dtype) for name, parameter in dict(named).items()]
+        model_type = self._model.config.get_text_config().model_type
+        sends_tied = reader == "vllm" and model_type not in HEADLESS_IN_VLLM
         state = {
             name: Rows.all_of(name, tensor, dtype if isinstance(tensor, torch.nn.Parameter) else None)
             for name, tensor in self._model.state_dict(keep_vars=True).items()
-            if reader == "vllm" or name not in self._left_out_of_checkpoints
+            if sends_tied or name not in self._left_out_of_checkpoints
         }
         stored = revert_weight_conversion(self._model, {name: rows.meta for name, rows in state.items()})
         index = {name: position for position, name in enumerate(state)}
