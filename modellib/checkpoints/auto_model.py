@@ -45,7 +45,9 @@ def from_pretrained(
             if (folder / "generation_config.json").exists():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except Exception as error:  # a damaged file or an unknown architecture can raise nearly anything
-        subject = f"the model '{name}'" + (f", which is quantized with {scheme}," if scheme else "")
+        subject = f"the model '{name}'" + (
+            f", which is quantized with {scheme} and cannot be trained," if scheme else ""
+        )
         raise DistaffError(f"{subject} did not load: {explain_load_error(error)}") from None
     if scheme and not getattr(model, "hf_quantizer", None):  # transformers has ignored the scales
         raise DistaffError(f"the model '{name}' is quantized with {scheme}. Use an unquantized version of it")
