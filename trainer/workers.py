@@ -16,9 +16,11 @@ from torch import Tensor
 
 from envlib.config import RunConfig
 from envlib.runtime import heartbeat
+from envlib.runtime.pretrained import base_folder
 from envlib.types.serialization import AnyGroup, SerializedGroup, as_serialized
 from modellib.attention_window import configured_window
-from modellib.deferred import open_model
+from modellib.checkpoints.multimodal import set_base
+from modellib.deferred import open_model, require_trainable
 from modellib.heap import release_free_memory
 from modellib.loading import load_model, pick_dtype
 from modellib.moe_routers import is_moe
@@ -166,17 +168,20 @@ def _load(learner_class: type[Learner], config: RunConfig, world: World, checkpo
     if world.world_size > 1 and world.device.type == "cuda":
         torch.cuda.set_device(world.device)  # or pinning memory would create a CUDA context on GPU 0
 
-    def load(source: str, dtype: torch.dtype) -> Any:
+    def load(source: str, dtype: torch.dtype, load_in_4bit: bool = False) -> Any:
         if world.world_size == 1:
-            return load_model(source, world.device, dtype)
-        return open_model(source, dtype, piece_bytes(trainer))  # loaded later, once it is sharded
+            return load_model(source, world.device, dtype, load_in_4bit)
+        return open_model(source, dtype, piece_bytes(trainer), load_in_4bit)  # loaded once it is sharded
 
+    require_trainable(name)
     if trainer.lora_rank:
-        model = load(name, pick_dtype(trainer.dtype, world.device))  # frozen weights need no fp32 copy
+        # Frozen weights need no fp32 copy.
+        model = load(name, pick_dtype(trainer.dtype, world.device), trainer.load_in_4bit)
         add_adapter(model, trainer, name, config.seed)
         reference = model if trainer.kl_coef else None
     else:
         model = load(str(checkpoint or name), torch.float32)
+        set_base(model, base_folder(name))  # not the checkpoint, which will be pruned
         reference = load(name, torch.float32) if trainer.kl_coef else None
     teacher = Teacher(config.teacher) if config.teacher.enabled else None
     if source := config.teacher.local_model:
