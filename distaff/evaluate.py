@@ -30,7 +30,7 @@ _FOR_TRAINING: dict[str, object] = {"urls": [], "port": None, "colocate": False,
 
 def evaluate(run_dir: Path, step: StepChoice, overrides: list[str]) -> None:
     """Evaluate a checkpoint, or with step 0 the model that the run began with, and print the metrics."""
-    config = _config(run_dir, overrides)
+    config = _config(run_dir, overrides, untrained=step == 0)
     checkpoint = None if step == 0 else select_checkpoint(run_dir, step)
     number = checkpoint_step(checkpoint) if checkpoint else 0
     metrics, folder = {"step": float(number)}, run_dir / EVALUATIONS / f"step_{number:06d}"
@@ -56,7 +56,7 @@ def evaluate(run_dir: Path, step: StepChoice, overrides: list[str]) -> None:
     print(json.dumps(metrics | {"step": number}))
 
 
-def _config(run_dir: Path, overrides: list[str]) -> RunConfig:
+def _config(run_dir: Path, overrides: list[str], untrained: bool) -> RunConfig:
     """Return the run's saved config with the overrides, as a config for servers that only sample."""
     if not (run_dir / CONFIG).is_file():
         raise DistaffError(f"{run_dir} has no {CONFIG}. Name a directory of `distaff run` or `distaff sft`")
@@ -74,7 +74,9 @@ def _config(run_dir: Path, overrides: list[str]) -> RunConfig:
     config = load_with_env_files(str(run_dir / CONFIG), overrides)
     config.inference = config.inference.model_copy(update=_FOR_TRAINING)
     config.api.port = None
-    config.trainer.lora_rank, config.trainer.routing_replay = 0, False
+    config.trainer.routing_replay = False
+    if not (untrained and config.trainer.load_in_4bit):  # a merged adapter's base is already rounded
+        config.trainer.lora_rank, config.trainer.load_in_4bit = 0, False
     return config
 
 

@@ -47,12 +47,19 @@ WEIGHT_FILES = ["*.safetensors*", ADAPTER_CONFIG, BASE_QUANTIZATION, "README.md"
 
 
 def export(
-    run_dir: Path, out: Path, step: StepChoice, merge: bool, dtype: str, base: str | None = None
+    run_dir: Path,
+    out: Path,
+    step: StepChoice,
+    merge: bool,
+    dtype: str,
+    base: str | None = None,
+    stack: bool = False,
 ) -> None:
     """Export the checkpoint of `step`, or the latest one, without its optimizer and RNG state.
 
     A LoRA checkpoint is exported as an adapter unless `merge` is set. `dtype` applies only to a full model.
-    `base` names the base model, in place of the one that the run trained on.
+    `base` names the base model, in place of the one that the run trained on. With `stack`, an adapter on
+    another adapter is not merged, and only Distaff can load it.
     """
     checkpoint = select_checkpoint(run_dir, step)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -62,8 +69,8 @@ def export(
     # Before checkpoints had the key `multimodal`, they held only the text model, under its own names.
     outdated = "multimodal" not in state
     if lora:
-        base = absolute_name(base or _find_base(run_dir, checkpoint, merge))
-        if not merge and (folder := _if_available(base)) and is_adapter(folder):
+        base = absolute_name(base or _find_base(run_dir, checkpoint, merge or stack))
+        if not (merge or stack) and (folder := _if_available(base)) and is_adapter(folder):
             print(f"The base {base} is an adapter too. Other programs cannot stack them, so they are merged.")
             merge, base = True, base if chosen else absolute_name(_find_base(run_dir, checkpoint, True))
     elif outdated:

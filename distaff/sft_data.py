@@ -20,7 +20,7 @@ from envlib.policy.template_traits import template_traits
 from envlib.policy.tools import for_template
 from envlib.runtime.errors import DistaffError, first_line
 from envlib.runtime.model_fingerprints import json_digest, tokenizer_fingerprints
-from envlib.runtime.pretrained import load_tokenizer, model_folder, trusts_remote_code
+from envlib.runtime.pretrained import base_folder, load_tokenizer, model_folder, trusts_remote_code
 from envlib.runtime.progress import progress_bar
 from envlib.storage.dumps import dump_settings
 from envlib.storage.files import atomic_write, write_text
@@ -90,7 +90,7 @@ class ChatData:
     def _context_length(self) -> int | None:
         from transformers import AutoConfig
 
-        config = AutoConfig.from_pretrained(model_folder(self._model), trust_remote_code=trusts_remote_code())
+        config = AutoConfig.from_pretrained(base_folder(self._model), trust_remote_code=trusts_remote_code())
         return self._max_model_len or getattr(config.get_text_config(), "max_position_embeddings", None)
 
 

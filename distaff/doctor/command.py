@@ -28,6 +28,7 @@ from envlib.types.episode import NO_LOSS
 from envlib.types.group import ScoredDataGroup
 from envlib.types.weight_version import WeightVersion
 from modellib.attention_window import configured_window
+from modellib.deferred import require_trainable
 from modellib.loading import end_ids, load_model, pick_device, pick_dtype
 from trainer.learner import Learner
 from trainer.teacher import connect_teacher
@@ -104,7 +105,8 @@ class Trial:
         """Build a single-device learner, which is used only to compute the trainer's log-probabilities."""
         trainer, window = self._config.trainer, configured_window(self._config.inference)
         device = pick_device(trainer.device)
-        model = load_model(self._config.required_model(), device, pick_dtype(trainer.dtype, device))
+        require_trainable(name := self._config.required_model())
+        model = load_model(name, device, pick_dtype(trainer.dtype, device), trainer.load_in_4bit)
         overrides = {"ranks": 1, "tensor_parallel": 1, "compile": False, "optimizer": "adamw"}
         return Learner(model, trainer.model_copy(update=overrides), None, window)
 

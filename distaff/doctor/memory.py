@@ -115,6 +115,8 @@ def _server_bytes(
     inference = config.inference
     dtype_bytes = dtype_size(inference.dtype, gpu)
     weights = dtype_bytes * shape.parameters / inference.tensor_parallel
+    if config.trainer.load_in_4bit and inference.backend == "embedded":
+        weights = shape.bytes_in_4bit(dtype_bytes)
     cache = inference.kv_cache_bytes(capacity if gpu else None)
     if not gpu or inference.backend != "vllm":
         return weights + cache + RUNTIME_BYTES[gpu], None

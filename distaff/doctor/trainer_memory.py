@@ -5,16 +5,17 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
-import transformers
-from torch import nn
 
 from envlib.config import TrainerConfig
 from envlib.config.fields import resolve_dtype
 from envlib.runtime.errors import DistaffError, first_line
-from envlib.runtime.pretrained import model_folder, trusts_remote_code
+from envlib.runtime.pretrained import base_folder
 from modellib import onednn
 from modellib.architectures.recurrences import CPU_SCAN_CHUNK
 from modellib.attention import QUERY_BLOCK
+from modellib.checkpoints.auto_model import empty_model
+from modellib.checkpoints.four_bit import BYTES_PER_WEIGHT
+from modellib.checkpoints.multimodal import text_linear_layers
 from modellib.llama_style import ARCHITECTURES
 from modellib.moe_routers import is_moe
 from trainer.batching.micro_batches import max_tree_nodes
@@ -37,25 +38,31 @@ class ModelShape:
     """The number of parameters in the input embedding and the LM head."""
     linear_layers: list[tuple[str, int]]
     """For each linear layer, its name and `in_features + out_features`."""
+    linear_parameters: int = 0
+    """The number of weights in those layers, which `trainer.load_in_4bit` quantizes."""
 
     @classmethod
     def of(cls, name: str) -> Self:
         """Build the model on the meta device to measure it. No weights are downloaded or read."""
-        folder, trusted = model_folder(name, weights=False), trusts_remote_code()
+        folder = base_folder(name, weights=False)
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
-            with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
+            model = empty_model(folder)
         except Exception as error:  # a damaged file or an unknown architecture can raise nearly anything
             raise DistaffError(f"the config.json of '{name}' did not load: {first_line(error)}") from None
         embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        linear = [
-            (path.rpartition(".")[2], layer.in_features + layer.out_features)
-            for path, layer in model.base_model.named_modules()
-            if type(layer) is nn.Linear
-        ]
-        embedding_parameters = sum(weight.numel() for weight in embeddings)
-        return cls(config.get_text_config(), model.num_parameters(), embedding_parameters, linear)
+        layers = {path: model.get_submodule(path) for path in text_linear_layers(model)}
+        return cls(
+            model.config.get_text_config(),
+            model.num_parameters(),
+            sum(weight.numel() for weight in embeddings),
+            [(path.rpartition(".")[2], sum(layer.weight.shape)) for path, layer in layers.items()],
+            sum(layer.weight.numel() for layer in layers.values()),
+        )
+
+    def bytes_in_4bit(self, dtype_bytes: int, ranks: int = 1) -> float:
+        """Return the size of the weights on one rank with 4-bit loading. No 4-bit layer is sharded."""
+        others = dtype_bytes * (self.parameters - self.linear_parameters)
+        return BYTES_PER_WEIGHT * self.linear_parameters + others / ranks
 
     @property
     def layers(self) -> int:
@@ -115,6 +122,8 @@ def persistent_bytes(shape: ModelShape, config: TrainerConfig, gpu: bool) -> dic
     """Return the bytes that one rank holds at all times, by component."""
     trained = _trained_per_rank(shape, config)
     frozen = dtype_size(config.dtype, gpu) * _parameters_per_rank(shape, config) if config.lora_rank else 0
+    if config.load_in_4bit:
+        frozen = shape.bytes_in_4bit(dtype_size(config.dtype, gpu), config.ranks)
     optimizer_state = (8 if config.optimizer == "adamw" else 2.04) * trained
     reference = {"KL reference": 4 * trained} if config.kl_coef and not config.lora_rank else {}
     return {"weights": frozen + 4 * trained, "optimizer state": optimizer_state} | reference

@@ -54,6 +54,7 @@ class Start:
         self._run_dir, self._saved, self._named_model = run_dir, read_origin(run_dir), config.model
         self.origin = self._resolve(*_parse(spec)) if spec else self._saved
         self._folder = (run_dir / START).resolve()
+        self._merge = not config.trainer.load_in_4bit  # rounding a merged model would erase the adapter
         if self.origin:
             config.model = str(self._folder)
 
@@ -74,7 +75,7 @@ class Start:
             (self._run_dir / ORIGIN).unlink(missing_ok=True)
             shutil.rmtree(self._folder, ignore_errors=True)
             with redirect_stdout(None):
-                export(Path(origin.run), self._folder, origin.step, merge=True, dtype="float32")
+                export(Path(origin.run), self._folder, origin.step, self._merge, "float32", stack=True)
             write_text(self._run_dir / ORIGIN, origin.model_dump_json(indent=1) + "\n")
         messages = [f"This run began at step {origin.step} of {origin.run}"]
         expected = {origin.model, existing_path(origin.model), self._folder} - {None}

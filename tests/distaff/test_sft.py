@@ -272,6 +272,17 @@ def test_a_run_from_a_checkpoint_begins_with_its_weights_and_outlives_its_source
     assert read_metrics(folder)[-1]["step"] == 4
 
 
+def test_a_chain_of_runs_in_4_bits_keeps_each_adapter(train):
+    settings = ["trainer.lora_rank=4", "trainer.load_in_4bit=true", "trainer.eval_every=1"]
+    source = train(*settings, held_out="rows.jsonl", run_dir="first")
+    for name in ("second", "third"):
+        folder = train(*settings, held_out="rows.jsonl", run_dir=name, start_from=str(source))
+        before, *_, after = (line["eval/loss"] for line in read_metrics(source))
+        assert before != pytest.approx(after, rel=1e-4)
+        assert read_metrics(folder)[0]["eval/loss"] == pytest.approx(after, rel=1e-5)
+        source = folder
+
+
 def test_a_wrong_origin_is_refused_before_anything_is_written(train, config):
     source, new = train(), config.parent / "new"
     assert Start(new, str(list_checkpoints(source)[-1]), RunConfig(), None).origin.step == 3
