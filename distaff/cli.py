@@ -122,7 +122,8 @@ def _view(args: argparse.Namespace) -> None:
     from server.viewer.app import view
 
     has_screen = sys.platform == "darwin" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
-    view(args.path, _from_flags(ApiConfig, args).port, args.tokenizer, has_screen and not args.no_browser)
+    (path, *others), port = args.paths, _from_flags(ApiConfig, args).port
+    view(path, port, args.tokenizer, has_screen and not args.no_browser, others)
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -176,8 +177,8 @@ def _add_set_flag(parser: argparse.ArgumentParser) -> None:
 def _add_file_commands(add: Callable[[str, object, str], argparse.ArgumentParser]) -> None:
     """Add the subcommands that scaffold an environment or work on the results of a run."""
     add("new", _new, "write an environment, its config and its test").add_argument("name", metavar="NAME")
-    view = add("view", _view, "browse a run, or a dump of `process`, in a web page")
-    view.add_argument("path", type=Path, metavar="RUN_DIR")
+    view = add("view", _view, "browse or compare runs, or dumps of `process`, in a web page")
+    view.add_argument("paths", type=Path, nargs="+", metavar="RUN_DIR")
     view.add_argument("--port", metavar="P", help="default: a free port")
     view.add_argument("--tokenizer", metavar="NAME", help="default: the tokenizer of the run's model")
     view.add_argument("--no-browser", action="store_true", help="only print the address")

@@ -16,13 +16,12 @@ from envlib.env.runner import EnvRunner
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.imports import heavy_imports
 from envlib.storage.history import History
-from envlib.storage.run_dir import CONFIG, checkpoint_step
+from envlib.storage.run_dir import CONFIG, EVALUATIONS, checkpoint_step
 from trainer.checkpoint.integrity import read_state
 from trainer.checkpoint.selection import StepChoice, select_checkpoint
 
 log = logging.getLogger("distaff")
 
-EVALUATIONS = "evaluations"
 _SECTIONS = ("env", "inference", "openai", "seed", "wait_timeout")
 _FOR_TRAINING: dict[str, object] = {"urls": [], "port": None, "colocate": False, "transfer": "files"}
 """The saved `inference` keys that are reset. The run's own servers hold other weights, and may be running."""

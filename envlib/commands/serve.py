@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from envlib.clients.http import HTTPStatusError, Service, rollout_api
@@ -11,9 +12,13 @@ from envlib.commands import Command
 from envlib.commands.resume import ALLOW_CHANGES, ServedRun
 from envlib.data.holdout import splitting
 from envlib.env.runner import EnvRunner
+from envlib.env.transcripts import Transcripts
 from envlib.runtime import heartbeat
 from envlib.runtime.progress import progress_bar
+from envlib.runtime.warn_once import warn_once
 from envlib.storage.changes import Inputs
+from envlib.storage.held_out import Header, save_evaluation
+from envlib.storage.run_dir import STORE
 from envlib.types.group import ScoredDataGroup
 from envlib.types.protocol import EnvInfo, Evaluation, Work, WorkRequest
 
@@ -93,7 +98,7 @@ async def _work(runner: EnvRunner, api: Service, jobs: asyncio.TaskGroup, progre
             sampling[ticket].add_done_callback(lambda job: progress.update(not job.cancelled()))
         if work.evaluate:
             step = work.version if work.evaluation_step is None else work.evaluation_step
-            evaluating[step] = jobs.create_task(_evaluate(runner, api, step))
+            evaluating[step] = jobs.create_task(_evaluate(runner, api, step, Path(run_dir)))
 
 
 async def _sample(runner: EnvRunner, api: Service, ticket: int, version: int | None) -> None:
@@ -114,10 +119,28 @@ async def _sample(runner: EnvRunner, api: Service, ticket: int, version: int | N
             log.info("task %s: rewards [%s], %d errors", group.key, rewards, len(group.errors))
 
 
-async def _evaluate(runner: EnvRunner, api: Service, step: int) -> None:
+async def _evaluate(runner: EnvRunner, api: Service, step: int, run_dir: Path) -> None:
+    transcripts = runner.episodes.transcripts = Transcripts()
     metrics = await runner.evaluation(step)
+    if episodes := transcripts.entries():
+        digests = runner.inputs.of_tasks(transcripts.tasks, len(transcripts.tasks))
+        header = Header(
+            env=runner.name, step=step, metrics=metrics, task_digests=digests, episodes=transcripts.sampled
+        )
+        _keep(run_dir, header, episodes)
     await api.acall("/v1/evaluations", Evaluation(env=runner.name, step=step, metrics=metrics))
     log.info("evaluation at step %d: %s", step, metrics)
+
+
+def _keep(run_dir: Path, header: Header, episodes: list[dict[str, Any]]) -> None:
+    """Save an evaluation's episodes for the viewer. The run does not need them, so a failure only warns."""
+    if not (run_dir / STORE).is_file():
+        warn_once(f"the held-out episodes are not kept, because this machine cannot see {run_dir}")
+        return
+    try:
+        save_evaluation(run_dir, header, episodes)
+    except OSError as error:
+        log.warning("the held-out episodes of step %d were not kept: %s", header.step, error)
 
 
 SERVE = Command(serve, "sample groups for a trainer, and post them to the rollout API", ALLOW_CHANGES)

@@ -25,6 +25,7 @@ from envlib.env.rewards import (
 )
 from envlib.env.scored_items import Item, group_of_items
 from envlib.env.timeouts import time_limit
+from envlib.env.transcripts import Transcripts
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError, Unreachable
 from envlib.runtime.redaction import redact
@@ -61,6 +62,8 @@ class EpisodeRunner:
         """Where the default `evaluate` hook saves its predictions, if anywhere."""
         self.saves_chats = False
         """Whether each prediction also holds the `messages` of its episode's last call."""
+        self.transcripts: Transcripts | None = None
+        """If this is set, the next call of `evaluate` fills it with its episodes."""
         self.has_tokenizer = True
         self.crash_guard: CrashGuard | None = None
         """Set if a launcher restarts this process when it dies."""
@@ -126,9 +129,7 @@ class EpisodeRunner:
 
     async def run_episode(self, task: Any, member: int, training: bool) -> Episode:
         """One episode with its traces. `member` is its index in its group, which decides its seed."""
-        episode, by_player = await self._record(task, member, training)
-        traces = [recorded.trace() for sequences in by_player.values() for recorded in sequences]
-        return dataclasses.replace(episode, traces=traces)
+        return self._with_traces(await self._record(task, member, training), training)
 
     async def grade(self, task: Any, output: str) -> Episode:
         """The result of the `grade` hook for a saved output. A failure is an episode with an error."""
@@ -144,16 +145,20 @@ class EpisodeRunner:
 
         # Episodes wait for `slots` in order. If all of these queued at once, training would wait behind them.
         admitted = asyncio.Semaphore(self.env.config.max_episodes)
+        transcripts, self.transcripts = self.transcripts, None
+        if transcripts:
+            transcripts.begin(tasks, self.env.config.eval_samples)
 
         async def run(task: Any, member: int) -> Episode:
+            sample, place = divmod(member, SAMPLE_STRIDE)
             try:
-                async with (
-                    admitted,
-                    self.guarded(partial(task_label, task, "held-out", member % SAMPLE_STRIDE)),
-                ):
-                    return await self.run_episode(task, member, training=False)
+                async with admitted, self.guarded(partial(task_label, task, "held-out", place)):
+                    played = await self._record(task, member, training=False)
             except SetAside as error:
                 return Episode(error=self.describe_error(error))
+            if transcripts:
+                transcripts.add_chats(place, sample, played.traces)
+            return self._with_traces(played, training=False)
 
         async def score(task: Any, episodes: list[Episode]) -> list[Episode]:
             return [episode for episode, _ in await self._score(task, [Played(e, {}) for e in episodes])]
@@ -165,7 +170,14 @@ class EpisodeRunner:
             )
         options = {"samples": config.eval_samples, "pass_reward": config.pass_reward, "score_group": score}
         return await evaluate_tasks(
-            title, tasks, run, config.max_error_share, journal, not serving, **options
+            title,
+            tasks,
+            run,
+            config.max_error_share,
+            journal,
+            not serving,
+            transcripts=transcripts,
+            **options,
         )
 
     async def attempt(self, work: Callable[[], Awaitable[T]]) -> T | str:
@@ -242,13 +254,19 @@ class EpisodeRunner:
                 )
             check_players(episode, traces)
             check_turns(episode, policy.players)
-            return Played(episode, traces if training or self.saves_chats else {})
+            return Played(episode, traces)
 
         try:
             result = await self.attempt(rollout)
         finally:
             policy.players.clear()  # ends a reference cycle, which would keep the tokens in memory
         return Played(Episode(error=result), {}) if isinstance(result, str) else result
+
+    def _with_traces(self, played: Played, training: bool) -> Episode:
+        """Return the episode with its tokens as lists, unless nothing will read them."""
+        by_player = played.traces.values() if training or self.saves_chats else []
+        traces = [recorded.trace() for sequences in by_player for recorded in sequences]
+        return dataclasses.replace(played.episode, traces=traces)
 
     def _checked(self, hook: str, episode: object) -> Episode:
         """Return a hook's episode with plain values that the author's code cannot change afterwards."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envlib.env.health import check_errors
+from envlib.env.transcripts import Transcripts
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.progress import progress_bar
 from envlib.runtime.warn_once import warn_once
@@ -50,11 +51,13 @@ async def evaluate_tasks(
     samples: int = 1,
     pass_reward: float = 1.0,
     score_group: ScoreGroup | None = None,
+    transcripts: Transcripts | None = None,
 ) -> dict[str, float]:
     """Run each task `samples` times, concurrently, and return the metrics.
 
     A sample whose prediction is in the journal is skipped. Failed ones are not saved, so they are run again.
-    `score_group` gets a task's episodes if one of them has neither a reward nor an error.
+    `score_group` gets a task's episodes if one of them has neither a reward nor an error. `transcripts`
+    gets the result of every episode.
     """
     scored = _saved_episodes(journal, tasks, samples) if journal else defaultdict(dict)
     errors: list[str] = []
@@ -66,6 +69,8 @@ async def evaluate_tasks(
         if score_group and any(episode.reward is None and episode.error is None for episode in episodes):
             episodes = await score_group(task, episodes)
         for number, episode in zip(missing, episodes, strict=True):
+            if transcripts:
+                transcripts.add_result(index, number, task_id(task, index), episode)
             if episode.error is not None:
                 errors.append(episode.error)
                 continue

@@ -8,7 +8,11 @@ from envlib.config import BaseEnvConfig, Shaping
 from envlib.policy.policy import Policy
 from envlib.runtime.errors import DistaffError
 from envlib.types.episode import Episode, RecordedTrace
+from envlib.types.plain import plain_metrics, plain_text
 from envlib.types.serialization import SerializedGroup
+
+PART_PREFIX = "reward/"
+"""Begins the name of each metric that logs a part of the reward, or the reward of a player."""
 
 
 class Played(NamedTuple):
@@ -31,7 +35,7 @@ def with_weighted_parts(episode: Episode, weights: Mapping[str, float]) -> Episo
         raise DistaffError(
             f"env.shaping.weights names '{missing[0]}', but the episode's parts are {sorted(episode.parts)}"
         )
-    logged = {f"reward/{name}": value for name, value in (episode.parts | episode.rewards).items()}
+    logged = {PART_PREFIX + name: value for name, value in (episode.parts | episode.rewards).items()}
     if not episode.parts:
         return replace(episode, metrics=episode.metrics | logged)
     reward = sum(weights.get(name, 1.0) * value for name, value in episode.parts.items())
@@ -88,7 +92,7 @@ def groups_of(played: Sequence[Played], config: BaseEnvConfig) -> list[Serialize
     shaping, groups = shaping_of(config), list[SerializedGroup]()
     players = sorted({name for _, traces in played for name in traces}) or [""]
     for player in players:
-        others = {f"reward/{name}" for name in players if name != player}
+        others = {PART_PREFIX + name for name in players if name != player}
         pairs = [
             (_for_player(episode, player, traces[player], others, shaping), traces[player])
             if episode.error is None
@@ -98,12 +102,28 @@ def groups_of(played: Sequence[Played], config: BaseEnvConfig) -> list[Serialize
         ]
         groups.append(SerializedGroup.from_recorded(pairs, config.temperature))
         metadata = groups[-1].metadata
+        metadata.player = plain_text(player) or None
+        names = {name for episode, _ in played for name in episode.rewards}
+        parts = [_parts(episode, names, shaping) for episode, traces in pairs for _ in traces]
+        metadata.parts = parts if any(parts) else None
         if any(episode.turn_rewards for episode, _ in pairs):
             metadata.turns = [turns for episode, traces in pairs for turns in _turns(episode, traces)]
         if shaping.mask_truncated and (truncated := metadata.truncated_episodes()):
             masked = (episode in truncated for episode in metadata.episode_indices())
             metadata.overrides = [{"set_advantage_to_zero": True} if mask else None for mask in masked]
     return groups
+
+
+def _parts(episode: Episode, players: set[str], shaping: Shaping) -> dict[str, float]:
+    """Return what each logged part, and the length penalty, adds to an episode's reward."""
+    parts = {
+        name: shaping.weights.get(name, 1.0) * value
+        for key, value in episode.metrics.items()
+        if str(key).startswith(PART_PREFIX) and (name := key.removeprefix(PART_PREFIX)) not in players
+    }
+    if shaping.length_penalty:
+        parts["length_penalty"] = -episode.metrics["length_penalty"]
+    return plain_metrics(parts)
 
 
 def _turns(episode: Episode, traces: list[RecordedTrace]) -> list[list[tuple[int, float]]]:

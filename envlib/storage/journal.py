@@ -23,7 +23,7 @@ SPLIT_FORMAT = 2
 """The `.settings` file of results whose tasks the first release would split differently."""
 FINGERPRINTS = "distaff_inputs"
 """The key of a journal's settings that may hold fingerprints, as a dumped `Inputs`."""
-NEWEST_LINE_FORMAT = 4
+NEWEST_LINE_FORMAT = 5
 """The newest format that a single line may declare. `ScoredDataGroup.format` describes them."""
 
 

@@ -13,6 +13,7 @@ import filelock
 from envlib.runtime.errors import DistaffError
 
 CONFIG = "config.yaml"
+EVALUATIONS = "evaluations"
 HISTORY = "history.json"
 METRICS = "metrics.jsonl"
 STORE = "rollouts.db"

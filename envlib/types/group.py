@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
 from envlib.types.episode import NO_LOSS, Episode, RecordedTrace, Trace
 from envlib.types.group_checks import arrays_of, check_shape, check_supported
@@ -24,6 +24,10 @@ DICT_FIELDS = ("group_overrides", "generation_params")
 _OPTIONAL_LISTS = (
     *("inference_logprobs", "messages", "episodes", "versions", "routes", "truncated", "advantages"),
     *("ref_logprobs", "overrides", "images", "distill_token_ids", "distill_logprobs"),
+)
+_OMITTED_IF_UNSET = (
+    *("routes", "truncated", "turns", "parts", "player"),
+    *("distill_token_ids", "distill_logprobs", "env_id"),
 )
 
 
@@ -48,9 +52,10 @@ class ScoredDataGroup(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1, 2, 3, 4] = 1
+    format: Literal[1, 2, 3, 4, 5] = 1
     """A group is written as format 2 only if it has `routes`, and as format 3 only if a sequence is trained
-    at another temperature than `temperature`. Only a group with `turns` has format 4."""
+    at another temperature than `temperature`. A group with `turns` has format 4, and one with `parts` or a
+    `player` has format 5."""
     tokens: list[list[int]] = []
     masks: list[list[int]] = []
     """Per token: its id where it is trained, and -100 elsewhere."""
@@ -72,6 +77,10 @@ class ScoredDataGroup(BaseModel):
     turns: list[list[tuple[int, float]]] | None = None
     """Per sequence: the number of trained tokens and the reward of each turn, if turns have rewards of their
     own. An episode's score includes them."""
+    parts: list[dict[str, FiniteFloat]] | None = None
+    """Per sequence: what each named part adds to its episode's score, for people to read."""
+    player: str | None = None
+    """The name that `Policy.agent` gave the player whose episodes these are, for people to read."""
     temperature: float = 1.0
     """The temperature of the sequences for which no other field states one. See `temperature_of`."""
     metrics: dict[str, float] = {}
@@ -105,7 +114,7 @@ class ScoredDataGroup(BaseModel):
         # method has no return type, because pydantic then keeps the schema of the fields.
         fields = write(self)
         fields |= {name: None for name in fields if self._is_unfilled(name)}
-        for name in ("routes", "truncated", "turns", "distill_token_ids", "distill_logprobs", "env_id"):
+        for name in _OMITTED_IF_UNSET:
             if name not in self:
                 fields.pop(name, None)
         if "routes" in self and "format" in fields:
@@ -114,6 +123,8 @@ class ScoredDataGroup(BaseModel):
             fields["format"] = 3  # an older release would train every sequence at `temperature`
         if "format" in fields and self.turns:
             fields["format"] = 4
+        if "format" in fields and ("parts" in self or "player" in self):
+            fields["format"] = 5
         return fields
 
     def _is_unfilled(self, name: str) -> bool:

@@ -52,7 +52,7 @@ def check_shape(
     """Check what any trainer needs of a group. The per-token fields are read from `arrays`."""
     tokens, scores, temperature = arrays["tokens"], group["scores"], group["temperature"]
     # `messages` may have any length: Atropos leaves out the sequences that have none.
-    per_sequence = "scores", "episodes", "routes", "truncated", "overrides", "turns"
+    per_sequence = "scores", "episodes", "routes", "truncated", "overrides", "turns", "parts"
     fields = {name: group[name] for name in per_sequence} | dict(arrays)
     for name, values in fields.items():
         if len(values or []) != len(tokens) and (values or name in ("masks", "scores")):

@@ -8,6 +8,7 @@ from typing import Any
 
 from envlib.types.episode import NO_LOSS
 from envlib.types.group import ScoredDataGroup
+from server.viewer.chats import messages_of, shown_chat
 
 Json = dict[str, Any]
 
@@ -27,29 +28,38 @@ class GroupDecoder:
         first_sample = _tokens_and_labels(group, 0) if group.tokens else iter(())
         opening = itertools.takewhile(lambda pair: pair[1] == NO_LOSS, first_sample)
         prompt = self._decode([token for token, _ in opening])
-        summary = group.model_dump(include={"env", "key", "errors", "metrics"})
+        summary = group.model_dump(include={"env", "key", "errors", "metrics", "player"})
         return summary | {"prompt": prompt, "episodes": episodes}
 
     def turns(self, group: ScoredDataGroup, episode: int) -> list[Json]:
-        """Return each turn's tokens, and its completion's diff from the last (in MemAgent, the memory)."""
+        """Return each sequence's tokens, chat and turn rewards, and its completion's diff from the last."""
         turns: list[Json] = []
         before: str | None = None
         for sample in _samples(group, episode):
             completion = "".join(self._completions(group, sample))
             changes = None if before is None else _changes(before, completion)
-            turns.append({"tokens": self._tokens(group, sample), "changes": changes})
+            turn = {"tokens": self._tokens(group, sample), "changes": changes}
+            rewards = group.turns[sample] if group.turns else []
+            turns.append(turn | {"messages": shown_chat(_chat(group, sample)), "rewards": rewards})
             before = completion
         return turns
 
     def _summary(self, group: ScoredDataGroup, episode: int, reward: float) -> Json:
         samples = _samples(group, episode)
+        reply = "".join(self._completions(group, samples[-1])[-1:])
+        # Decoding drops special tokens, which may mark the reasoning, so the stored message is preferred.
+        stored = [one for one in _chat(group, samples[-1])[-1:] if one.get("role") == "assistant"]
+        turns = [turn for sample in samples for turn in group.turns[sample]] if group.turns else []
         return {
             "number": episode,
             "reward": reward,
             "turns": len(samples),
             "tokens": sum(label != NO_LOSS for sample in samples for label in group.masks[sample]),
             "truncated": episode in group.truncated_episodes(),
-            "reply": "".join(self._completions(group, samples[-1])[-1:]),
+            "reply": reply,
+            "message": shown_chat(stored or [{"role": "assistant", "content": reply}])[0],
+            "parts": group.parts[samples[0]] if group.parts else {},
+            "turn_rewards": [turn_reward for _, turn_reward in turns],
         }
 
     def _tokens(self, group: ScoredDataGroup, sample: int) -> list[Json]:
@@ -93,6 +103,12 @@ class GroupDecoder:
 
 def _samples(group: ScoredDataGroup, episode: int) -> list[int]:
     return [sample for sample, owner in enumerate(group.episode_indices()) if owner == episode]
+
+
+def _chat(group: ScoredDataGroup, sample: int) -> list[Json]:
+    """Return a sequence's chat. If some sequences have none, it is unknown to which the chats belong."""
+    chats = group.messages or []
+    return messages_of(chats[sample]) if len(chats) == len(group.scores) else []
 
 
 def _tokens_and_labels(group: ScoredDataGroup, sample: int) -> Iterator[tuple[int, int]]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from envlib.runtime.errors import first_line
 from envlib.types.group import ScoredDataGroup
+from server.viewer.chats import messages_of
 from server.viewer.sources import Entry, Source
 
 PAGE_SIZE = 50
@@ -18,7 +19,7 @@ POLL_SECONDS = 1.0
 
 _SCHEMA = """
 CREATE TABLE groups (id INTEGER PRIMARY KEY, env TEXT, key TEXT, step INTEGER, state TEXT, mean REAL,
-    episodes INTEGER, rewards TEXT, errors INTEGER, preview TEXT);
+    episodes INTEGER, rewards TEXT, errors INTEGER, preview TEXT, player TEXT);
 CREATE TABLE texts (id INTEGER PRIMARY KEY, text TEXT);
 """
 _ORDER_BY = {"newest": "id DESC", "oldest": "id", "best": "mean DESC, id", "worst": "mean NULLS LAST, id"}
@@ -27,6 +28,10 @@ _ORDER_BY = {"newest": "id DESC", "oldest": "id", "best": "mean DESC, id", "wors
 class Filter(BaseModel):
     """The query parameters of `/api/groups`. `least` and `most` bound a group's mean reward."""
 
+    id: int | None = Field(None, ge=0, lt=2**31)
+    task: str | None = None
+    """The key of a task, which selects all its groups, such as those of its players."""
+    player: str | None = None
     env: str | None = None
     state: str | None = None
     first_step: int | None = Field(None, ge=0, lt=2**31)
@@ -47,6 +52,7 @@ class Index:
         self._db.row_factory = sqlite3.Row
         self._db.executescript(_SCHEMA)
         self.caught_up, self.error_message = False, ""
+        self.players: list[str] = []
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
@@ -58,6 +64,9 @@ class Index:
         """Return one page of the groups that pass the filters, and the number of all that do."""
         text = filters.text and filters.text.casefold()
         conditions = {
+            "id = ?": filters.id,
+            "instr(key || '.', ? || '.') = 1": filters.task,
+            "player = ?": filters.player,
             "env = ?": filters.env,
             "state = ?": filters.state,
             "step >= ?": filters.first_step,
@@ -105,15 +114,15 @@ class Index:
             rewards, text = list(metadata.rewards().values()), "\n".join(_texts(metadata)).casefold()
             mean, preview = fmean(rewards) if rewards else None, _preview(metadata)
             task = [entry.id, metadata.env, metadata.key, entry.step, entry.state]
-            result = [mean, len(rewards), json.dumps(rewards), len(metadata.errors), preview]
-            self._db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", task + result)
+            result = [mean, len(rewards), json.dumps(rewards), len(metadata.errors), preview, metadata.player]
+            self._db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", task + result)
+            if metadata.player and metadata.player not in self.players:
+                self.players = sorted([*self.players, metadata.player])
             self._db.execute("INSERT INTO texts VALUES (?, ?)", [entry.id, _storable(text)])
 
 
 def _messages(metadata: ScoredDataGroup) -> list[dict[str, Any]]:
-    chats = (chat if isinstance(chat, list) else [chat] for chat in metadata.messages or [] if chat)
-    messages = (message for chat in chats for message in chat)
-    return [message if isinstance(message, dict) else {"content": message} for message in messages]
+    return [message for chat in metadata.messages or [] for message in messages_of(chat)]
 
 
 def _texts(metadata: ScoredDataGroup) -> list[str]:
@@ -124,9 +133,14 @@ def _texts(metadata: ScoredDataGroup) -> list[str]:
 
 def _preview(metadata: ScoredDataGroup) -> str:
     """Return the start of the first sample's last user message, or of an error if there is no sample."""
-    first_sample = _messages(metadata.model_copy(update={"messages": (metadata.messages or [])[:1]}))
-    user_messages = [message for message in first_sample if message.get("role") == "user"] or first_sample
-    text = str(user_messages[-1].get("content")) if user_messages else "".join(metadata.errors[:1])
+    first_sample = messages_of(metadata.messages[0]) if metadata.messages else []
+    return preview_of(first_sample or messages_of(metadata.errors[:1]))
+
+
+def preview_of(chat: list[dict[str, Any]]) -> str:
+    """Return the start of a chat's last user message, on one line."""
+    user_messages = [message for message in chat if message.get("role") == "user"] or chat
+    text = str(user_messages[-1].get("content")) if user_messages else ""
     return _storable(" ".join(text[: 2 * PREVIEW_CHARS].split())[:PREVIEW_CHARS])
 
 
