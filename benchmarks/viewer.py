@@ -27,6 +27,7 @@ GROUP_SIZE, GROUPS_PER_STEP, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 10, 400, 200
 TOKEN_IDS = range(1000, 10_000)
 REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
     "curves and counts": ("summary", {}),
+    "the curves of 500 steps": ("summary", {"first_step": 500, "last_step": 999}),
     "a page of groups": ("groups", {}),
     "filtered and sorted": ("groups", {"first_step": 100, "least": 0.5, "order": "best"}),
     "a search of all text": ("groups", {"text": "not in there"}),

@@ -106,6 +106,10 @@ def test_a_killed_run_with_players_a_loss_and_a_teacher_ends_as_an_unbroken_one(
         status, output, lines = run(config, *settings)
     assert status == 0, output
     assert {line["train/groups"] for line in lines[1:]} == {4}
+    kept = [json_lines(path) for path in sorted(config.parent.glob("run/held_out/*/duel.jsonl"))]
+    assert [(header["step"], header["metrics"]["reward"], len(episodes)) for header, *episodes in kept] == [
+        (line["step"], line["eval/duel/reward"], 4) for line in lines if "time/eval" in line
+    ]
     for name in ("train/teacher_kl", "train/duel/reward/a"):
         assert [line[name] for line in lines[1:]] == pytest.approx(
             [line[name] for line in expected[1:]], abs=1e-4

@@ -116,7 +116,7 @@ class Chart {
       const [steps, values] = [0, 1].map((axis) => line.points.map((point) => point[axis]));
       return { ...line, steps, values, smooth: smoothed(values, smoothing) };
     });
-    fill(this.legend, lines.length ? this.lines.map((line) => entry(line, short(line.smooth.at(-1)))) : "not logged");
+    fill(this.legend, lines.length ? this.lines.map((line) => entry(line, short(line.values.at(-1)))) : "not logged");
     const Plotly = await (library ??= loadLibrary());
     if (!this.figure.isConnected) return;
     const first = !this.drawn;
@@ -133,7 +133,7 @@ class Chart {
 
   traces({ steps, values, smooth, colour, dash }) {
     const line = { color: colour, dash, width: 1.7 };
-    const mode = steps.length > 30 ? "lines" : "lines+markers";
+    const mode = steps.length > (dash === "solid" ? 30 : 8) ? "lines" : "lines+markers";
     const main = { x: steps, y: smooth, mode, line, marker: { size: 4 }, hoverinfo: "none", cliponaxis: false };
     return this.smoothing ? [{ x: steps, y: values, mode: "lines", line, opacity: 0.25, hoverinfo: "skip" }, main] : [main];
   }

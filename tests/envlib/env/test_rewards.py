@@ -45,6 +45,7 @@ async def test_score_group_sees_the_finished_episodes_and_gives_their_rewards(ur
     (group,) = await groups_from(url, votes, {"score_group": majority})
     assert (trained_texts(tiny_folder, group), group.scores) == (["a", "a", "b"], [1, 1, 0])
     assert group.errors == ["KeyError: 'tool'"]
+    assert (group.model_dump()["format"], {"parts", "player"} & group.model_dump().keys()) == (1, set())
 
 
 async def test_evaluation_asks_score_group_only_for_episodes_without_a_reward(url):
@@ -96,6 +97,12 @@ async def test_each_player_has_its_own_tokens_rewards_and_baseline(url, tiny_fol
     assert trained_texts(tiny_folder, white) == ["white", "white", "again", "white", "again"]
     assert trained_texts(tiny_folder, black) == ["black", "black"]
     assert (white.metrics, black.metrics) == ({"reward/white": 11}, {"reward/black": -1.5})
+    assert (white.player, black.player, white.parts, white.model_dump()["format"]) == (
+        "white",
+        "black",
+        None,
+        5,
+    )
     samples = training_samples([white, black], "dr_grpo", "token")
     assert [sample.advantage for sample in samples] == [-1, 0, 0, 1, 1, 0.5, -0.5]
 
@@ -154,6 +161,7 @@ async def test_parts_are_weighted_and_logged_and_length_is_penalised_only_in_tra
     (group,) = await runner.groups(0)
     assert group.scores == [2 - 0.125, 3 - 0.25]
     assert group.metrics == {"reward/correct": 0.5, "reward/format": 0.5, "length_penalty": 0.1875}
+    assert group.parts == [{"correct": n, "format": 2, "length_penalty": -0.125 * (n + 1)} for n in (0, 1)]
     assert (await runner.evaluation())["reward"] == 2
 
 
