@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.staticfiles import StaticFiles
 
 from envlib.config import loopback_url
@@ -107,7 +106,7 @@ class Viewer:
         evaluations, problem = run.evaluations.listing()
         return curves | {
             "name": self.path.resolve().name,
-            "model": run.source.model(),
+            "model": run.read_model(),
             "supervised": run.supervised,
             "totals": run.index.totals(),
             "players": run.index.players,
@@ -129,7 +128,8 @@ class Viewer:
     def reader(self) -> GroupDecoder:
         """Return the decoder of groups, loading the tokenizer when the run's model is first known."""
         with self._reader_lock:
-            name = self._tokenizer_name or self.run.source.model() or "."
+            run = self.run
+            name = self._tokenizer_name or run.model or run.read_model() or "."
             if name != self._reader_name:
                 try:
                     self._reader, self._notice = GroupDecoder(load_tokenizer(name)), ""
@@ -150,9 +150,9 @@ class Comparison:
     async def add_headers(self, request: Request, call_next: _CallNext) -> Any:
         """Add the security headers, and say which runs a response is from. None may come from two."""
         if request.url.path.startswith("/api/"):
-            before = await run_in_threadpool(self._generations)
+            before = self._generations()
             response = await call_next(request)
-            if (after := await run_in_threadpool(self._generations)) != before:
+            if (after := self._generations()) != before:
                 response = HttpError(409, "a run was replaced during this request. Ask again").response()
             response.headers[GENERATIONS] = after
         else:

@@ -20,6 +20,8 @@ POLL_SECONDS = 1.0
 _SCHEMA = """
 CREATE TABLE groups (id INTEGER PRIMARY KEY, env TEXT, key TEXT, step INTEGER, state TEXT, mean REAL,
     episodes INTEGER, rewards TEXT, errors INTEGER, preview TEXT, player TEXT);
+-- The counts are read from this index, which is far smaller than the table with its previews.
+CREATE INDEX groups_by_state ON groups (env, state, episodes);
 CREATE TABLE texts (id INTEGER PRIMARY KEY, text TEXT);
 """
 _ORDER_BY = {"newest": "id DESC", "oldest": "id", "best": "mean DESC, id", "worst": "mean NULLS LAST, id"}
@@ -78,9 +80,11 @@ class Index:
         active = {condition: value for condition, value in conditions.items() if value not in (None, "")}
         query = f"SELECT id FROM groups WHERE {' AND '.join(active) or 1} ORDER BY {_ORDER_BY[filters.order]}"
         with self._lock:
-            matches = self._db.execute(query, list(active.values())).fetchall()
+            cursor = self._db.cursor()
+            cursor.row_factory = None  # tuples are faster to build, and every group may match
+            matches = cursor.execute(query, list(active.values())).fetchall()
             shown = [
-                self._db.execute("SELECT * FROM groups WHERE id = ?", [match["id"]]).fetchone()
+                self._db.execute("SELECT * FROM groups WHERE id = ?", match).fetchone()
                 for match in matches[filters.page * PAGE_SIZE :][:PAGE_SIZE]
             ]
         groups = [dict(row) | {"rewards": json.loads(row["rewards"])} for row in shown]

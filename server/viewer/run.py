@@ -35,6 +35,8 @@ class OpenRun:
         )
         self.index, self.evaluations = Index(self.source), Evaluations(path)
         self._curves, self._curves_lock = Curves(), threading.Lock()
+        self.model: str | None = None
+        """The last result of `read_model`."""
         self.group = lru_cache(maxsize=4)(self._read_group)
 
     def is_current(self) -> bool:
@@ -44,6 +46,11 @@ class OpenRun:
     def close(self) -> None:
         self.index.close()
         self._identity.close()
+
+    def read_model(self) -> str | None:
+        """Return the run's model, which is unknown until a trainer has registered."""
+        self.model = self.source.model()
+        return self.model
 
     def follow_metrics(self) -> None:
         """Read the lines that `metrics.jsonl` has gained. A resumed trainer rewrites the whole file."""
