@@ -6,7 +6,7 @@ from typing import Any
 from envlib.policy.literals import as_json
 from envlib.policy.messages import calls_of, reasoning_of, text_of
 from envlib.runtime.errors import DistaffError
-from envlib.runtime.unicode_text import map_texts
+from envlib.runtime.unicode_text import map_texts, well_formed
 from envlib.types.episode import Episode, Message, RecordedTrace
 from envlib.types.plain import plain_json, plain_metrics
 
@@ -66,12 +66,12 @@ def plain_message(message: Message) -> Message:
     """Return a message with only its role, text, reasoning and calls, all of which are then texts."""
     try:
         content, functions = text_of(message), [call["function"] for call in calls_of(message)]
-    except (DistaffError, LookupError, TypeError):  # a malformed message is shown as it is
+    except (DistaffError, LookupError, TypeError, RecursionError):  # a malformed message is shown as it is
         content, functions = as_json(message), []
     calls = [{"name": str(call["name"]), "arguments": as_json(call["arguments"])} for call in functions]
     optional = {"reasoning": reasoning_of(message), "tool_calls": calls}
     plain = {"role": str(message.get("role", "")), "content": content}
-    return plain | {name: value for name, value in optional.items() if value}
+    return well_formed(plain | {name: value for name, value in optional.items() if value})
 
 
 def _readable(chat: Sequence[Any]) -> list[Message]:

@@ -6,6 +6,7 @@ files. No evaluation resumes from one, so a step that is repeated is always samp
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def save_evaluation(run_dir: Path, header: Header, episodes: Iterable[dict[str, 
     A file of this or a later step comes from before a resume, and so from weights that the run has lost.
     """
     name = f"{header.env}.jsonl"
-    saved = {checkpoint_step(path.parent): path for path in run_dir.glob(f"{HELD_OUT}/step_*[0-9]/{name}")}
+    saved = {checkpoint_step(path.parent): path for path in step_files(run_dir / HELD_OUT, name)}
     kept = _evenly_spaced([*sorted(step for step in saved if step < header.step), header.step])
     for step in saved.keys() - kept[:-1]:
         saved[step].unlink(missing_ok=True)
@@ -53,6 +54,11 @@ def save_evaluation(run_dir: Path, header: Header, episodes: Iterable[dict[str, 
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in [dict(header), *episodes])
+
+
+def step_files(folder: Path, pattern: str) -> list[Path]:
+    """Return the files that match a pattern in the `step_N` folders of a folder."""
+    return [path for path in folder.glob(f"step_*/{pattern}") if re.fullmatch(r"step_\d+", path.parent.name)]
 
 
 def read_header(path: Path) -> Header:

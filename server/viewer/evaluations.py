@@ -1,7 +1,6 @@
 """Reads the held-out episodes of a run: those that it kept itself, and those of `distaff eval`."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,7 +12,7 @@ from envlib.env.transcripts import plain_message
 from envlib.runtime.errors import DistaffError
 from envlib.runtime.unicode_text import well_formed
 from envlib.storage.dumps import dump_settings
-from envlib.storage.held_out import HELD_OUT, read_header
+from envlib.storage.held_out import HELD_OUT, read_header, step_files
 from envlib.storage.journal import NEWEST_LINE_FORMAT, settings_path
 from envlib.storage.run_dir import EVALUATIONS, checkpoint_step
 from server.http.errors import HttpError
@@ -44,9 +43,9 @@ class Evaluations:
         """Describe each evaluation, oldest first. Also return why a file was left out, if one is damaged."""
         found, problem = [], ""
         for folder, describe in [(HELD_OUT, self._own), (EVALUATIONS, self._of_checkpoint)]:
-            for path in self._run_dir.glob(f"{folder}/step_*/*.jsonl"):
+            for path in step_files(self._run_dir / folder, "*.jsonl"):
                 try:
-                    if re.fullmatch(r"step_\d+", path.parent.name) and (about := describe(path)):
+                    if about := describe(path):
                         found.append(about | {"id": path.relative_to(self._run_dir).as_posix()})
                 except FileNotFoundError:  # the run has just deleted it
                     continue

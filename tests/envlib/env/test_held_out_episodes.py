@@ -95,6 +95,13 @@ def test_long_chats_are_cut_to_their_share_and_keep_both_ends(count, length):
     assert ("characters left out" in first["content"], len(chat)) == (True, min(count + 1, 40))
 
 
+def test_a_call_with_a_lone_surrogate_or_a_malformed_one_is_kept_as_text():
+    call = {"function": {"name": "f", "arguments": r'{"a": "\ud83d"}'}}
+    message = transcripts.plain_message({"role": "assistant", "tool_calls": [call]})
+    assert message["tool_calls"] == [{"name": "f", "arguments": '{"a": "\ufffd"}'}]
+    assert transcripts.plain_message({"tool_calls": [7]}) == {"role": "", "content": '{"tool_calls": [7]}'}
+
+
 def test_a_long_run_keeps_its_first_and_last_evaluation_and_a_spread_between(tmp_path):
     for step in range(101):
         save_evaluation(tmp_path, Header(env="e", step=step, metrics={}, task_digests=[], episodes=0), [])
