@@ -23,7 +23,8 @@ def shown_chat(chat: Any) -> list[Message]:
 
 def split_reply(message: Message) -> Message:
     """Move the reasoning and the calls out of the text of a plain message, if the assistant wrote it."""
-    if message["role"] == "assistant":
+    # Every tag and every call has one of these characters, and the parser is slow beside this check.
+    if message["role"] == "assistant" and any(mark in message["content"] for mark in "<[{"):
         reply = parse_reply(message["content"], ALL_SYNTAXES)
         calls = [{"name": call.name, "arguments": as_json(call.arguments)} for call in reply.calls]
         if calls or reply.reasoning is not None:
