@@ -10,8 +10,12 @@ VLLM_VERSION := 0.30.0
 VLLM_VENV := .venv-vllm$(addprefix -,$(filter-out 0.30.0,$(VLLM_VERSION)))
 TRL := trl==1.20.0
 ATROPOS := atroposlib==0.4.0
+PACKAGE.venv-verifiers := verifiers==0.4.0
+PACKAGE.venv-verifiers-old := verifiers==0.3.1
+PACKAGE.venv-openenv := openenv==0.10.0
+OVERLAYS := .venv-verifiers/.ready .venv-verifiers-old/.ready .venv-openenv/.ready
 
-.PHONY: demo test test-long test-vllm test-atropos chaos fuzz lint format bench bench-scale bench-trl bench-atropos gpu docs
+.PHONY: demo test test-long test-vllm test-atropos test-ready-made chaos fuzz lint format bench bench-scale bench-trl bench-atropos gpu docs
 
 demo: .venv/.ready
 	$(BIN)/distaff run demo $(ARGS)
@@ -28,6 +32,9 @@ test-vllm: .venv/.ready $(VLLM_VENV)/.ready
 
 test-atropos: .venv/.ready .venv-atropos/.ready
 	$(BIN)/python -m pytest -m atropos $(ARGS)
+
+test-ready-made: .venv/.ready $(OVERLAYS)
+	$(BIN)/python -m pytest -m 'ready_made or not ready_made' tests/environments/ready_made $(ARGS)
 
 chaos: .venv/.ready
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -100,6 +107,14 @@ endef
 .venv-atropos/.ready:
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q '$(ATROPOS)' 'transformers<5'
+	touch $@
+
+# These packages' pins clash. Each environment sees the packages of .venv, and installs only those that differ.
+$(OVERLAYS): | .venv/.ready
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/python -m pip install -q '$(PACKAGE$(@D))'
 	touch $@
 
 # PyPI's torchvision, torchaudio and torchcodec do not load beside a CPU torch, and text models need none of them.

@@ -52,7 +52,7 @@ def run(
 
     Args:
         config: The path of a YAML file, the name of a recipe, or a dict of the same keys. In a dict,
-            `env.type` may be a class, and `trainer.loss` and `trainer.advantage` may be functions.
+            `env.type` may be a class, and `env.reward`, `trainer.loss` and `trainer.advantage` functions.
         env: The environment's class, in place of the config's `env.type`.
         run_dir: The run's directory. If it holds a run, that run is resumed. For a file or a recipe alone,
             the default is that of the command. Otherwise each call gets a new folder under `runs/`.
@@ -94,15 +94,15 @@ def _copied(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _code_in(values: dict[str, Any]) -> list[tuple[dict[str, Any], str, PickledCode]]:
+def _code_in(values: dict[str, Any]) -> list[tuple[Any, Any, PickledCode]]:
     """Return the section and the key of each class or function in a config, with its pickle."""
     envs, trainer = values.get("env"), values.get("trainer")
-    places = [(entry, "type") for entry in (envs if isinstance(envs, list) else [envs])]
+    entries = envs if isinstance(envs, list) else [envs]
+    places = [(entry, key) for key in ("type", "reward") for entry in entries]
     places += [(trainer, "loss"), (trainer, "advantage")]
-    present = [(section, key) for section, key in places if isinstance(section, dict)]
-    return [
-        (section, key, PickledCode(section[key])) for section, key in present if callable(section.get(key))
-    ]
+    present: list[tuple[Any, Any]] = [(at, key) for at, key in places if isinstance(at, dict) and key in at]
+    present += [(at[key], n) for at, key in present if isinstance(at[key], list) for n in range(len(at[key]))]
+    return [(section, key, PickledCode(section[key])) for section, key in present if callable(section[key])]
 
 
 def _new_folder(wanted: Path) -> Path:

@@ -11,12 +11,13 @@ from types import ModuleType
 import environments
 from envlib.commands.cli import resolve
 from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig
+from envlib.config.environment import code_keys
 from envlib.config.loading import find_config, load_config
 from envlib.config.resume import follow_moves
 from envlib.env.base import BaseEnv
 from envlib.env.runner import env_name
 from envlib.runtime.errors import DistaffError, first_line
-from envlib.runtime.user_code.sources import FILE_SUFFIXES, import_source
+from envlib.runtime.user_code.sources import FILE_SUFFIXES, import_source, located
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Environment:
 
 
 def load_with_env_files(name: str, overrides: list[str]) -> RunConfig:
-    """Load a config, and make the paths of its environments', loss's and advantage function's files absolute.
+    """Load a config, and make the paths of the files that hold its code absolute.
 
     A file is looked for next to the config first, and then in the working directory.
     """
@@ -41,20 +42,12 @@ def load_with_env_files(name: str, overrides: list[str]) -> RunConfig:
 def with_located_files(config: RunConfig, folder: Path) -> RunConfig:
     """Make the paths of a config's code absolute. They are relative to `folder` or the working directory."""
     for entry in config.env:
-        if isinstance(entry.get("type"), str):
-            entry["type"] = _located(entry["type"], folder)
+        if isinstance(spec := entry.get("type"), str):
+            keys = code_keys(_find_class(spec).env_config_cls) if spec.lower() in _shipped_names() else []
+            entry.update({key: located(entry[key], folder) for key in ["type", *keys] if key in entry})
     for key, path in config.trainer.user_functions().items():
-        setattr(config.trainer, key, _located(path, folder))
+        setattr(config.trainer, key, located(path, folder))
     return config
-
-
-def _located(spec: str, folder: Path) -> str:
-    source, colon, member = spec.partition(":")
-    if source.endswith(FILE_SUFFIXES):
-        for path in (folder / source, Path(source).expanduser()):
-            if path.is_file():
-                return f"{path.resolve()}{colon}{member}"
-    return spec
 
 
 def resolve_environments(run: RunConfig) -> dict[str, Environment]:

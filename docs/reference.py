@@ -4,9 +4,14 @@ import json
 
 from pydantic import BaseModel
 
+from environments.dataset import DatasetConfig
 from environments.longproc import LongProcConfig
 from environments.memagent import MemAgentConfig
+from environments.openenv import OpenEnvConfig
 from environments.punchline import PunchlineConfig
+from environments.reasoning_gym import ReasoningGymConfig
+from environments.textarena import TextArenaConfig
+from environments.verifiers import VerifiersConfig
 from envlib import config
 
 INTRODUCTION = """# Config reference
@@ -19,7 +24,7 @@ commands take the file as `--config`, and override it with `--env.KEY VALUE`, `-
 `--seed N`.
 
 `CONFIG` may also name a [shipped recipe](../configs), such as `demo`. Paths are relative to the working
-directory, except that an environment's file is first looked for next to the config. An unknown or repeated
+directory, except that a file of code is first looked for next to the config. An unknown or repeated
 key is an error. A config is limited to 1 MiB, 100,000 values and 16 levels of nesting. A list or a map in a
 flag is read as YAML, with the same limits.
 """
@@ -31,8 +36,10 @@ def table(title: str, prefix: str, section: type[BaseModel], base: type[BaseMode
     for name, field in section.model_fields.items():
         inherited = name in base.model_fields and base.model_fields[name].description == field.description
         if field.description and not inherited:
-            default_text = json.dumps(field.default).strip('"')
-            default = "" if field.default in (None, [], {}) else f"`{default_text}`"
+            default_text = json.dumps(field.default, default=str).strip('"')
+            default = (
+                "" if field.is_required() or field.default in (None, [], {}, "") else f"`{default_text}`"
+            )
             lines.append(f"| `{prefix}{name}` | {default} | {field.description} |")
     return "\n".join(lines) + "\n"
 
@@ -50,6 +57,11 @@ if __name__ == "__main__":
         table("MemAgent", "env.", MemAgentConfig, base=config.BaseEnvConfig),
         table("LongProc", "env.", LongProcConfig, base=config.BaseEnvConfig),
         table("Punchline", "env.", PunchlineConfig, base=config.BaseEnvConfig),
+        table("Dataset", "env.", DatasetConfig, base=config.BaseEnvConfig),
+        table("reasoning-gym", "env.", ReasoningGymConfig, base=config.BaseEnvConfig),
+        table("TextArena", "env.", TextArenaConfig, base=config.BaseEnvConfig),
+        table("verifiers", "env.", VerifiersConfig, base=config.BaseEnvConfig),
+        table("OpenEnv", "env.", OpenEnvConfig, base=config.BaseEnvConfig),
         table("Reaching the server", "openai.", config.APIServerConfig),
     ]
     print("\n".join([INTRODUCTION, *tables]), end="")

@@ -6,6 +6,7 @@ from envlib.commands import Command
 from envlib.commands.cli import run_cli
 from envlib.compat.importer import keep_old_names
 from envlib.config import MUTABLE_ON_RESUME, AnyCase, APIServerConfig, BaseEnvConfig, Device, Dtype
+from envlib.config.fields import USER_CODE
 from envlib.config.loading import read_yaml
 from envlib.data.holdout import fingerprint, hold_out
 from envlib.data.normalize import normalize_answer
@@ -30,6 +31,7 @@ from envlib.runtime.pretrained import (
     trusts_remote_code,
 )
 from envlib.runtime.progress import progress_bar
+from envlib.runtime.user_code.sources import import_function
 from envlib.runtime.word_cache import token_starts
 from envlib.storage.files import atomic_write, read_text
 from envlib.storage.journal import open_journal
@@ -40,6 +42,7 @@ from envlib.types.ticket import current_ticket
 
 __all__ = [
     "MUTABLE_ON_RESUME",
+    "USER_CODE",
     "APIServerConfig",
     "AnyCase",
     "BaseEnv",
@@ -78,6 +81,7 @@ __all__ = [
     "find_file",
     "fingerprint",
     "hold_out",
+    "import_function",
     "load_tokenizer",
     "model_folder",
     "normalize_answer",

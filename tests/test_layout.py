@@ -123,6 +123,8 @@ def test_an_environment_and_the_api_load_neither_torch_nor_transformers():
     code = (
         "import sys, envlib, envlib.commands.cli, server.rollouts.api, distaff.launcher.run;"
         "import environments.longproc, environments.memagent, environments.punchline;"
+        "import environments.dataset, environments.openenv, environments.reasoning_gym;"
+        "import environments.textarena, environments.verifiers;"
         "print({'torch', 'transformers'} & sys.modules.keys())"
     )
     assert finished(sys.executable, "-c", code) == (0, "set()\n")

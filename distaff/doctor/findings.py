@@ -1,6 +1,7 @@
 """The checks that `distaff doctor` runs on sampled groups. Each fault that they report includes its fix."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
@@ -13,6 +14,7 @@ from envlib.types.episode import NO_LOSS
 from envlib.types.group import ScoredDataGroup
 
 MAX_TASKS = 20_000
+MAX_GENERATING_SECONDS = 5
 MAX_EPISODES = 512
 MIN_PAIRS = 20
 LENGTH_BIAS_THRESHOLD = 0.95
@@ -76,10 +78,7 @@ def held_out(train_tasks: Sequence[Any], eval_tasks: Sequence[Any], custom_hooks
     if not len(eval_tasks):
         text = "There are no held-out tasks to measure progress on. Return some from tasks('eval')."
         return Finding("note", topic, text)
-    train_keys, eval_keys = (
-        [_task_key(tasks[n]) for n in range(min(len(tasks), MAX_TASKS))]
-        for tasks in (train_tasks, eval_tasks)
-    )
+    train_keys, eval_keys = _first_keys(train_tasks), _first_keys(eval_tasks)
     if shared := sorted(set(train_keys) & set(eval_keys)):
         text = f"{len(shared):,} of {len(set(eval_keys)):,} are in both training and evaluation"
         return Finding("FAULT", topic, f"{text}, such as {shared[0]:.80}. Remove them from tasks('train').")
@@ -190,6 +189,13 @@ def _lengths(group: ScoredDataGroup) -> dict[int, list[int]]:
         sample_lengths = sum(label != NO_LOSS for label in group.masks[index]), len(text), len(text.split())
         lengths[episode] = [a + b for a, b in zip(lengths[episode], sample_lengths, strict=True)]
     return lengths
+
+
+def _first_keys(tasks: Sequence[Any]) -> list[str]:
+    """Return the keys of the first tasks, which are fewer if each task is generated on access."""
+    deadline = time.process_time() + MAX_GENERATING_SECONDS
+    indices = itertools.takewhile(lambda _: time.process_time() < deadline, range(min(len(tasks), MAX_TASKS)))
+    return [_task_key(tasks[index]) for index in indices]
 
 
 def _task_key(task: Any) -> str:

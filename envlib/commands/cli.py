@@ -16,7 +16,8 @@ from envlib.commands.process import PROCESS
 from envlib.commands.score import SCORE
 from envlib.commands.serve import SERVE
 from envlib.config import APIServerConfig, BaseEnvConfig, RunConfig, Shaping
-from envlib.config.loading import assign, load_config, parse_value, unknown_key, validate
+from envlib.config.environment import code_keys
+from envlib.config.loading import assign, find_config, load_config, parse_value, unknown_key, validate
 from envlib.config.resume import follow_moves
 from envlib.data.holdout import splitting, take_rule_used
 from envlib.env.base import BaseEnv
@@ -24,6 +25,7 @@ from envlib.env.runner import EnvRunner
 from envlib.runtime.arguments import ArgumentParser
 from envlib.runtime.errors import DistaffError, command
 from envlib.runtime.redaction import is_secret, register_secrets, run_token
+from envlib.runtime.user_code.sources import located
 
 # Without a trainer, no server is still starting up, so a missing server should be reported soon.
 OFFLINE_WAIT_SECONDS = 15
@@ -52,6 +54,8 @@ def run_cli(cls: type[BaseEnv], **extra_commands: Command) -> None:
             args.config, seed, lambda values: cls.adapt_config(follow_moves(args.config, values))
         )
         entry = _config_entry(cls, run, env_flags.get("name"))
+        for key in entry.keys() & code_keys(cls.env_config_cls):
+            entry[key] = located(entry[key], find_config(args.config).parent)
         timeout = run.wait_timeout if args.command == "serve" else min(run.wait_timeout, OFFLINE_WAIT_SECONDS)
         chosen = commands[args.command]
         keywords = [option.get("dest", name.replace("-", "_")) for name, option in chosen.options.items()]

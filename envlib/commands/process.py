@@ -46,8 +46,11 @@ async def process(runner: EnvRunner, allow_changes: bool = False) -> None:
         await runner.start()
     with open_journal(path, runner.settings("process"), allow_changes) as journal:
         dump = _Dump(journal)
+        runner.env.state_file = state_file = Path(f"{journal.path}.state")
         if dump.written:
             log.info("%s has %d groups already", journal.path, dump.written)
+        else:
+            state_file.unlink(missing_ok=True)
         errors = await _fill(runner, journal, dump)
     page = journal.path.with_suffix(".page.html" if journal.path.suffix == ".html" else ".html")
     write_page(page, runner.name, dump.page_groups, dump.written, runner.env.tokenizer)

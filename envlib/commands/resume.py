@@ -57,8 +57,11 @@ class ServedRun:
             return
         parts = {env_part(runner.name): (inputs, env_rule(runner.env.config))}
         started = any(self._status.counts.values())
+        runner.env.state_file = state_file = run_dir / f"{runner.name}.state"
         if started or list_checkpoints(run_dir):
             check_run(run_dir, parts, allow_changes, started)
+        else:
+            state_file.unlink(missing_ok=True)
         record_run(run_dir, parts, self._status.leased_step, started)
 
 

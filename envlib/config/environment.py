@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, SecretStr
 
-from envlib.config.fields import API_PORT, INFERENCE_PORT, MUTABLE_ON_RESUME, Section, loopback_url
+from envlib.config.fields import API_PORT, INFERENCE_PORT, MUTABLE_ON_RESUME, USER_CODE, Section, loopback_url
 from envlib.runtime.redaction import is_secret, without_secrets
 
 
@@ -93,6 +93,11 @@ def mutable_keys(config: BaseEnvConfig) -> set[str]:
     marked = {key for key, field in type(config).model_fields.items() if MUTABLE_ON_RESUME in field.metadata}
     scheduling = {"max_episodes", "worker_timeout", "max_error_share", "weight", "total_steps", "skip_epochs"}
     return marked | scheduling | {"rollout_server_url", "data_path_to_save_groups"}
+
+
+def code_keys(cls: type[BaseEnvConfig]) -> list[str]:
+    """Return the keys that name the user's code."""
+    return [key for key, field in cls.model_fields.items() if USER_CODE in field.metadata]
 
 
 def public_settings(config: BaseEnvConfig) -> dict[str, Any]:

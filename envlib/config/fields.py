@@ -13,6 +13,9 @@ API_PORT = 8000
 INFERENCE_PORT = 9001
 MUTABLE_ON_RESUME = "free"
 """Put this in a key's `Annotated` type to allow the key to change when a run is resumed."""
+USER_CODE = "code"
+"""Put this in the `Annotated` type of a key that names the user's code, such as `FILE.py:name` or a list of
+them. The files are looked for next to the config, and an edit of them is noticed when a run is resumed."""
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Dtype = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]

@@ -3,7 +3,7 @@
 from pathlib import Path, PurePath
 from typing import Any
 
-from envlib.config.environment import BaseEnvConfig, mutable_keys
+from envlib.config.environment import BaseEnvConfig, code_keys, mutable_keys
 from envlib.config.loading import find_config
 from envlib.config.run import RunConfig
 from envlib.data.fingerprints.digests import file_digest
@@ -71,8 +71,14 @@ def run_rule(config: RunConfig, trained: bool) -> SettingRule:
 def env_rule(config: BaseEnvConfig) -> SettingRule:
     """Return the rule for an environment's settings."""
     free = {f"env.{key}" for key in mutable_keys(config)}
+    code = {f"env.{key}" for key in code_keys(type(config))}
+
+    def file_names(value: Any) -> list[str]:
+        return [PurePath(spec or "").name for spec in (value if isinstance(value, list) else [value])]
 
     def rule(key: str, was: Any, now: Any) -> Severity:
+        if key in code and file_names(was) == file_names(now):
+            return "free"  # the files have moved. If their contents differ, that counts as an edit
         # `distaff run` names the model's tokenizer, which an environment that is started by hand implies.
         implied = key == "env.tokenizer_name" and None in (was, now)
         return "free" if key in free or implied else "refused"

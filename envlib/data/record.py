@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -44,6 +44,8 @@ class Record:
     unless two would then be equal. Objects inside the values keep their keys as they were written."""
     flat: bool = False
     """Whether the file holds only text, as CSV does, so that a list or an object is text in its cell."""
+    names: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The names of `fields` as the file spells them, in the same order. CSV's are in lower case here too."""
 
     def error(self, problem: str) -> DistaffError:
         """Return an error to raise, whose message starts with the row's location."""

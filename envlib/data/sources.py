@@ -106,7 +106,7 @@ def _records(values: Iterator[tuple[str, Any]], flat: bool = False) -> Iterator[
             fields = dict(zip(field_names(value), map(nested_objects, value.values()), strict=True))
         except RecursionError:
             raise DistaffError(f"{where}: the row is nested too deeply") from None
-        yield Record(where, fields, flat)
+        yield Record(where, fields, flat, tuple(value))
 
 
 def read_dataset(name: str, config: str | None, split: str | None) -> Iterator[tuple[str, Any]]:

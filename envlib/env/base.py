@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 from envlib.clients.inference import InferenceClient
@@ -50,6 +51,9 @@ class BaseEnv:
     """The class of the `openai` section of the config."""
     ignored_flags: ClassVar[tuple[str, ...]] = ()
     """Flags of Atropos's command line that are accepted, so that existing scripts keep working."""
+    state_file: Path | None = None
+    """A file in which to keep state, such as a curriculum's, across a resume. `serve` and `process` set it
+    before the first task, and delete what an earlier run has left there. Other commands leave it `None`."""
 
     def __init__(
         self,
@@ -101,7 +105,8 @@ class BaseEnv:
             episodes: The episodes that did not fail, with their `output`, `answer`, `reward` and `metrics`.
 
         Returns:
-            For each episode a number, or a dict with the reward of each player.
+            For each episode a number, a dict with the reward of each player, or an `Episode` with `parts`,
+            further `metrics` or an `error`.
         """
         raise NotImplementedError
 

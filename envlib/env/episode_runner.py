@@ -207,7 +207,7 @@ class EpisodeRunner:
 
         async def score() -> list[Played]:
             scores = await self.env.score_group(self.copy_task(task), [episode for episode, _ in finished])
-            return with_scores(finished, scores)
+            return with_scores(finished, scores, shaping_of(self.env.config).weights)
 
         result = await self.attempt(score)
         scored = (
@@ -266,4 +266,6 @@ class EpisodeRunner:
             output=plain_json(episode.output),
             answer=plain_json(episode.answer),
         )
+        if episode.reward is None:  # `score_group` may still give it parts
+            return episode
         return with_weighted_parts(episode, shaping_of(self.env.config).weights)

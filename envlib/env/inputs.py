@@ -11,6 +11,7 @@ from typing import Any
 
 from envlib.clients.http import FAILURES
 from envlib.config import public_settings
+from envlib.config.environment import code_keys
 from envlib.data.fingerprints.digests import Digester, file_digest, short_digest, table_digest
 from envlib.data.fingerprints.reads import Reads
 from envlib.data.holdout import take_rule_used
@@ -119,7 +120,9 @@ class EnvInputs:
         and those that native code opens.
         """
         digests, named = {}, set()
-        for path, tree in syntax_trees(type(self._env)).items():
+        values = [getattr(self._env.config, key) for key in code_keys(type(self._env.config))]
+        specs = [spec for value in values for spec in (value if isinstance(value, list) else [value]) if spec]
+        for path, tree in syntax_trees(type(self._env), (spec.partition(":")[0] for spec in specs)).items():
             digests[str(path)] = file_digest(path)
             for node in ast.walk(tree):
                 text = node.value if isinstance(node, ast.Constant) else None

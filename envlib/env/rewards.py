@@ -65,21 +65,29 @@ def check_turns(episode: Episode, players: Mapping[str, Policy]) -> None:
             )
 
 
-def with_scores(played: Sequence[Played], scores: Any) -> list[Played]:
-    """Give episodes the rewards that `score_group` returned: for each a number, or a dict by player."""
+def with_scores(played: Sequence[Played], scores: Any, weights: Mapping[str, float]) -> list[Played]:
+    """Give episodes what `score_group` returned: for each a number, a dict by player, or an `Episode`."""
     is_sequence = hasattr(scores, "__len__") and not isinstance(scores, str | Mapping)
     if not is_sequence or len(scores) != len(played):
         raise DistaffError(f"score_group must return {len(played)} rewards, but returned {scores!r:.60}")
     result = []
     for (episode, traces), score in zip(played, scores, strict=True):
-        if isinstance(score, Mapping):
+        is_weighted = episode.reward is not None and not isinstance(score, Episode)
+        if isinstance(score, Episode):
+            answer = episode.answer if score.answer is None else score.answer
+            kept = {"metrics": episode.metrics | score.metrics, "traces": episode.traces}
+            episode = replace(score, output=episode.output, answer=answer, **kept)  # type: ignore[arg-type]
+            if episode.error is not None:
+                result.append(Played(episode, {}))
+                continue
+        elif isinstance(score, Mapping):
             episode = with_weighted_parts(replace(episode, reward=None, rewards=dict(score)), {})
         else:
             episode = replace(episode, reward=score, rewards={})
         if episode.reward is None:
             raise DistaffError(f"score_group returned {score!r:.60} as a reward. Raise an exception instead")
         check_players(episode, traces)
-        result.append(Played(episode, traces))
+        result.append(Played(episode if is_weighted else with_weighted_parts(episode, weights), traces))
     return result
 
 

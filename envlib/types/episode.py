@@ -255,6 +255,8 @@ class Episode:
     turn_rewards: list[float] | dict[str, list[float]] = field(default_factory=list)
     """A reward for each trained call, in order, or such a list for each player. They add to `reward`, but a
     call gets no credit for the rewards of earlier calls."""
+    state: Any = field(default=None, compare=False, repr=False)
+    """Whatever else `score_group` needs from `rollout`. It is neither copied nor stored."""
 
     def turns_of(self, player: str) -> list[float]:
         """Return the turn rewards of a player. The policy itself is the player `""`."""

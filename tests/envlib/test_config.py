@@ -50,7 +50,7 @@ def test_overrides_beat_the_file_and_text_stays_text(tmp_path):
         (CLEAN, "trainer.updates_per_step=9", "at most groups_per_step"),
         (CLEAN, "model.size=1", "a value, not a section"),
         (CLEAN, "seed", "KEY=VALUE"),
-        (CLEAN, "env.type=nothing", "one of: longproc, memagent"),
+        (CLEAN, "env.type=nothing", "one of: dataset, longproc, memagent"),
         (CLEAN, "env.type=nothing.py", "there is no file 'nothing.py'"),
         (CLEAN, "env=[{type: memagent}, {type: memagent}]", "its own env.name"),
         (CLEAN + "model: n", "seed=0", "line 7: not valid YAML: 'model' is set twice"),

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -64,6 +64,21 @@ def import_function(path: str, key: str) -> Callable[..., Any]:
     return function
 
 
+def located(spec: Any, folder: Path) -> Any:
+    """Make the file in `FILE.py[:name]`, or in each of a list, absolute. Any other value is left as it is.
+
+    The file is looked for in `folder` first, and then in the working directory.
+    """
+    if isinstance(spec, list):
+        return [located(item, folder) for item in spec]
+    source, colon, member = spec.partition(":") if isinstance(spec, str) else ("", "", "")
+    if source.endswith(FILE_SUFFIXES):
+        for path in (folder / source, Path(source).expanduser()):
+            if path.is_file():
+                return f"{path.resolve()}{colon}{member}"
+    return spec
+
+
 def is_library_file(path: Path) -> bool:
     """Whether a resolved path belongs to Python, to an installed package or to Distaff."""
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
@@ -86,13 +101,14 @@ def file_of(source: str) -> Path | None:
     return path if path.suffix == ".py" else pickled.source_path(path)
 
 
-def syntax_trees(cls: type) -> dict[Path, ast.Module]:
+def syntax_trees(cls: type, sources: Iterable[str] = ()) -> dict[Path, ast.Module]:
     """Return the syntax trees of the files that define a class, and of the user's modules that they import.
 
-    The import statements are read, so a module counts even if only a function imports it.
+    The import statements are read, so a module counts even if only a function imports it. `sources` are
+    further files or modules to start from.
     """
     own_file = pickled.SOURCES.get(cls) or module_file(cls.__module__)
-    pending = [*(module_file(base.__module__) for base in cls.__mro__), own_file]
+    pending = [*(module_file(base.__module__) for base in cls.__mro__), *map(file_of, sources), own_file]
     trees: dict[Path, ast.Module] = {}
     while pending:
         path = pending.pop()

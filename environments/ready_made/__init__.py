@@ -1,0 +1,1 @@
+"""The parts of the environments that need no class: datasets, and other libraries' tasks."""
