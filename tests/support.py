@@ -224,7 +224,7 @@ def scripted(folder, reply, context=2048):
         yield url, requests
 
 
-async def runner_for(cls, url=None, **settings):
+async def runner_for(cls, url=None, /, **settings):
     """An environment that has been set up, and connected if there is a server."""
     servers = [APIServerConfig(base_url=url)] if url else []
     runner = EnvRunner(cls(cls.env_config_cls(**settings), servers), seed=0, wait_timeout=1)

@@ -15,8 +15,9 @@ from envlib import DistaffError, Split, fingerprint
 MAX_DRAWS = 300
 """After this many draws in a row without a usable question, a generator is taken to have no more."""
 _ITEMS = 2**31
-_PREPARE_EVERY_ITEM = {"acre", "gsm_symbolic", "list_functions"}
-"""These prepare `size` items when they are built, so each item gets a dataset of its own."""
+_SMALL_SIZES = {"acre": 5, "gsm_symbolic": 1, "list_functions": 1, "word_ladder": 1}
+"""These prepare `size` items in advance, or limit `size`, so each draw builds a small dataset of its own.
+`acre` needs five items to have all of its kinds."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Generator:
 
     def _entry(self, level: int | None, number: int) -> dict[str, Any]:
         with GlobalRandom(number).active():
-            if self.name in _PREPARE_EVERY_ITEM:
-                return _dataset(self.name, self._options, level, number)[0]
+            if size := _SMALL_SIZES.get(self.name):
+                return _dataset(self.name, self._options, level, number)[number % size]
             if level not in self._datasets:
                 self._datasets[level] = _dataset(self.name, self._options, level, 0)
             return self._datasets[level][number]
@@ -93,7 +94,7 @@ class Generator:
 def _dataset(name: str, options: dict[str, Any], level: int | None, seed: int) -> Any:
     factory, values = (
         gym(".factory"),
-        options | {"seed": seed, "size": 1 if name in _PREPARE_EVERY_ITEM else _ITEMS},
+        options | {"seed": seed, "size": _SMALL_SIZES.get(name, _ITEMS)},
     )
     try:
         if level is None:

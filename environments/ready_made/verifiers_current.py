@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import importlib
 import json
 import secrets
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -14,7 +16,8 @@ from environments.ready_made.extras import library
 from environments.ready_made.remote import check_endpoint
 from envlib import DistaffError, Episode, Policy
 
-HARNESS = "environments.ready_made.verifiers_harness"
+HARNESS = "distaff_harness"
+"""verifiers finds a harness only by the name of a top-level module, so ours gets this second name."""
 
 
 def _v1(module: str = "") -> Any:
@@ -26,6 +29,7 @@ class CurrentApi:
 
     def __init__(self, name: str, options: dict[str, Any], size: int, allow_remote: bool) -> None:
         vf, values = _v1(), copy.deepcopy(options)
+        sys.modules[HARNESS] = importlib.import_module("environments.ready_made.verifiers_harness")
         values.setdefault("taskset", {})["id"] = name
         seats = _v1(".configs.agent").agent_config_fields(vf.resolve_env_config(copy.deepcopy(values)))
         trained = [seat for seat, agent in seats.items() if agent.client is None]

@@ -24,7 +24,7 @@ def answering(folder, reply):
         yield url
 
 
-async def processed(cls, url, path, **settings):
+async def processed(cls, url, path, /, **settings):
     """The groups that `process` writes."""
     settings = {"group_size": 2, "total_steps": 2, "max_tokens": 10**5} | settings
     await process(await runner_for(cls, url, data_path_to_save_groups=str(path), **settings))
