@@ -72,7 +72,7 @@ class TextArena(BaseEnv):
         self.models = {url: Judge(url, str(config.opponent_model), key) for url in urls}
 
     def _count_players(self) -> int:
-        config, refusals = self.config, []
+        config, refusals = self.config, list[Exception]()
         for players in [config.players] if config.players else range(1, MAX_PLAYERS + 1):
             try:
                 Game(config.task, config.options, players, seed=0)

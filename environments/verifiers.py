@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,10 @@ class Verifiers(BaseEnv):
             if not (path := Path(task).expanduser().resolve()).is_file():
                 raise DistaffError(f"env.task: there is no file '{task}' (looked from {folder})")
             task, folder = path.stem, path.parent
-        sys.path += [] if str(folder) in sys.path else [str(folder)]
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+            # The library starts a taskset's tool servers with `python -m MODULE`, in another folder.
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(folder)]))
         self.module = task.rpartition("/")[2].partition("@")[0].replace("-", "_")
 
     # Data.

@@ -11,7 +11,8 @@ from envlib import Record, run_in_process
 SHIPPED = ("exact_match", "multiple_choice", "math_verify")
 MATH_SECONDS = 10.0
 
-_NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)")
+_NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[+-]?\d{1,3})?")
+_NO_VALUE = re.compile(r"nan|#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)|NaN")
 _MARKER = re.compile(r"^####(?!#)|\banswer\**(?: is\b\**:?|:)", re.IGNORECASE | re.MULTILINE)
 _LEADING_LETTER = re.compile(r"(?:(?i:option|choice) )?[(\[]?([A-Za-z])(?:[)\]]|[.:,](?=\s)|$)")
 _MARKED_LETTER = re.compile(r"(?<![\w.])([A-Z])(?:\)|\.(?=\s|$)|$)", re.MULTILINE)
@@ -94,6 +95,8 @@ def add_golds(row: Row, record: Record, name: str, columns: tuple[str, ...]) -> 
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str | int | float | Decimal) and item == item for item in values):
         raise record.error(f"the answer must be a text, a number or a list of them, but is {value!r:.60}")
+    if record.flat and _NO_VALUE.fullmatch(str(value).strip()):
+        raise record.error(f"the answer is {value!r}, which a spreadsheet writes for a missing value")
     if name == "multiple_choice":
         row.choices = _choices(record)
         row.golds[name] = [_gold_letter(record, item, row.choices) for item in values]

@@ -70,7 +70,8 @@ class OldApi:
         return [episode.reward for episode in episodes]
 
     async def _score(self, states: list[Any]) -> list[Episode]:
-        _failures.set(failures := [])
+        failures: list[Exception] = []
+        _failures.set(failures)
         try:
             await self._env.rubric.score_group(states)
         finally:

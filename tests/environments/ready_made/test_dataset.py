@@ -139,6 +139,7 @@ async def test_a_failed_function_gives_no_reward(files, url, name, scores, error
         ("exact_match", {"answer": "So 2 * 500\n#### 1,000"}, ["1000", "**Answer:** 1,000"], ["500", ""]),
         ("exact_match", {"answer": ["New York", "NYC"]}, ["new  york.", "**NYC**"], ["York", "NYC or LA"]),
         ("exact_match", {"answer": "0011"}, ["0011"], ["11"]),
+        ("exact_match", {"answer": "4E+02"}, ["400"], ["4"]),
         ("exact_match", {"answer": 0}, ["0"], ["", "1"]),
         (
             "multiple_choice",
@@ -212,6 +213,7 @@ async def test_no_held_out_prompt_is_trained_on(files, tmp_path):
     ("rows", "reward", "words"),
     [
         ([{"text": "a"}], ":never", "line 1.*env.prompt_column"),
+        ("prompt,answer\na,#DIV/0!", "exact_match", "line 2.*missing value"),
         ([{"prompt": 3}], ":never", "must be a text or a list of messages"),
         ([{"prompt": [{"from": "human"}]}], ":never", "message 0 needs a content"),
         ([{"prompt": "a"}], ":length", "takes 'groundTruth', but .* has no such column"),

@@ -35,6 +35,7 @@ pytestmark = pytest.mark.ready_made
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     for name in ("PRIME_INFERENCE_URL", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
@@ -104,7 +105,7 @@ class TestCurrentApi:
 
     async def test_a_tool_is_called(self, tiny_folder):
         def reply(prompt):
-            call = '<tool_call>{"name": "add", "arguments": {"a": 4000, "b": 321}}</tool_call>'
+            call = '<tool_call>{"name": "adder_add", "arguments": {"a": 4000, "b": 321}}</tool_call>'
             return ("done" if "4321" in prompt else call) + "<end>"
 
         options = {"taskset": {"task": {"tools": True}}, "agent": {"max_turns": 3}}
