@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_mix_passes_the_doctor_trains_and_resumes(real_url, tiny_folder, tmp_p
     envs = [env | {"group_size": 4, "max_tokens": 8, "eval_tasks": 2} for env in envs]
     config = write_config(tmp_path, tiny_folder, envs, groups_per_step=4)
     output = " ".join(distaff(sys.executable, "doctor", config, cwd=tmp_path, status=1).split())
-    assert output.count("None of 2 is among") == 4  # a random model has other faults
+    assert len(re.findall(r"None of \d+ is among", output)) == 4  # a random model has other faults
     levels = []
     for steps in (1, 2):
         distaff(sys.executable, "run", config, f"--set=trainer.steps={steps}", cwd=tmp_path)

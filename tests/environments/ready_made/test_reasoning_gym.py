@@ -37,7 +37,8 @@ async def test_process_gives_the_librarys_rewards(name, tiny_folder, tmp_path):
     gold = str(entry["answer"] or entry["metadata"].get("example_correct_answer") or "{}")
     if name == "graph_color":
         gold = json.dumps(entry["metadata"]["possible_answer"])
-    replies = [f"So <answer>{gold}</answer>", "<answer>17</answer>", gold]
+    wrong = "[]" if name == "boxnet" else "17"  # that grader raises an exception for a number
+    replies = [f"So <answer>{gold}</answer>", f"<answer>{wrong}</answer>", gold]
     script, score = iter(replies), reasoning_gym.create_dataset(name, size=1, seed=0).score_answer
     with answering(
         tiny_folder, lambda question: next(script) if question == entry["question"] else ""
