@@ -77,7 +77,8 @@ class DatasetEnv(BaseEnv):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.functions = [RewardFunction(spec) for spec in self.config.reward if spec not in SHIPPED]
+        modules: dict[str, Any] = {}
+        self.functions = [RewardFunction(spec, modules) for spec in self.config.reward if spec not in SHIPPED]
         self.shipped = [spec for spec in self.config.reward if spec in SHIPPED]
 
     # Data.

@@ -56,26 +56,14 @@ def chosen_letter(text: str, choices: dict[str, str]) -> str | None:
     return None if others - {letter} else letter
 
 
-def equivalent(text: str, golds: list[str]) -> bool:
-    """Whether a reply's answer equals a gold answer mathematically. This runs in a worker process."""
-    import math_verify
-
-    # The library's own time limits would turn a timeout into a wrong answer, so the worker's limit applies.
-    def parse(source: str) -> Any:
-        return math_verify.parse(source, parsing_timeout=None)
-
-    targets = [parse(gold if re.search(r"(?<!\\)\$.*\$|\\[(\[]", gold) else f"${gold}$") for gold in golds]
-    if not all(targets):
-        raise ValueError(f"math-verify cannot read the gold answer {golds[targets.index([])]!r:.80}")
-    is_tagged = "</answer>" in text and "$" not in final_answer(text)
-    answer = parse(f"${final_answer(text)}$" if is_tagged else text)
-    return any(math_verify.verify(target, answer, timeout_seconds=None) for target in targets)
-
-
 async def shipped_reward(name: str, text: str, row: Row, timeout: float | None) -> float:
     """Return 1 if a reply is right and 0 if it is wrong. `text` is the reply without its reasoning."""
     golds = row.golds[name]
     if name == "math_verify":
+        from environments.ready_made.math_equivalence import equivalent
+
+        if "</answer>" in text and "$" not in final_answer(text):
+            text = f"${final_answer(text)}$"
         return float(await run_in_process(equivalent, text, golds, timeout=timeout or MATH_SECONDS))
     if name == "multiple_choice":
         return float(chosen_letter(text, row.choices) in golds)

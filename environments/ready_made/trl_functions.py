@@ -2,11 +2,11 @@
 
 import asyncio
 import copy
-import functools
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from envlib import DistaffError, import_function, run_in_process
@@ -24,14 +24,17 @@ class TrainerState:
 class RewardFunction:
     """The function that `FILE.py:name` or `module:name` names."""
 
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, modules: dict[str, ModuleType]) -> None:
         self.spec, self.name = spec, spec.rpartition(":")[2]
-        self._function = import_function(spec, "env.reward")
+        self._function = import_function(spec, "env.reward", modules)
         declared = inspect.signature(self._function).parameters.values()
         self._takes_any = any(entry.kind is entry.VAR_KEYWORD for entry in declared)
         named = [entry for entry in declared if entry.kind not in (entry.VAR_KEYWORD, entry.VAR_POSITIONAL)]
         self.parameters = {entry.name: entry.default is entry.empty for entry in named}
         """Whether each named parameter is required."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _import_in_worker, (self.spec,)  # so that importing does not count towards the timeout
 
     def check_columns(self, columns: Collection[str], source: str) -> None:
         """Raise a `DistaffError` if the function has a required parameter that nothing would fill."""
@@ -51,7 +54,7 @@ class RewardFunction:
         Without a `timeout`, the function runs in the main thread, as in TRL, so that it may use signals.
         """
         if timeout:
-            return await run_in_process(_score_in_worker, self.spec, values, timeout=timeout)
+            return await run_in_process(_score_in_worker, self, values, timeout=timeout)
         metrics: dict[str, float] = {}
         loggers = {"log_metric": metrics.__setitem__, "log_extra": lambda column, values: None}
         result = self._function(**self._arguments(copy.deepcopy(values) | loggers))
@@ -80,8 +83,12 @@ class RewardFunction:
         return None if value is None or math.isnan(value) else float(value)
 
 
-_imported: Callable[[str], RewardFunction] = functools.cache(RewardFunction)
+_worker_modules: dict[str, ModuleType] = {}
 
 
-def _score_in_worker(spec: str, values: dict[str, Any]) -> tuple[list[float | None], dict[str, float]]:
-    return asyncio.run(_imported(spec).score(values, None))
+def _import_in_worker(spec: str) -> RewardFunction:
+    return RewardFunction(spec, _worker_modules)
+
+
+def _score_in_worker(function: RewardFunction, values: dict[str, Any]) -> Any:
+    return asyncio.run(function.score(values, None))

@@ -41,15 +41,19 @@ def import_source(source: str, prefix: str) -> ModuleType:
     return module
 
 
-def import_function(path: str, key: str) -> Callable[..., Any]:
-    """Import the function that `FILE.py:name` or `module:name` names. `key` is the setting, for messages."""
+def import_function(path: str, key: str, modules: dict[str, ModuleType] | None = None) -> Callable[..., Any]:
+    """Import the function that `FILE.py:name` or `module:name` names. `key` is the setting, for messages.
+
+    Calls that share a dict of `modules` run each file once, so that its functions share its variables.
+    """
+    modules = {} if modules is None else modules
     source, _, name = path.rpartition(":")
     if not source or not name.isidentifier():
         raise DistaffError(f"{key} must be FILE.py:name or module:name, but is '{path}'")
     if source.endswith(FILE_SUFFIXES) and not Path(source).expanduser().is_file():
         raise DistaffError(f"{key}: there is no file '{source}' (looked from {Path.cwd()})")
     try:
-        module = import_source(source, "distaff_user_")
+        module = modules[source] = modules.get(source) or import_source(source, "distaff_user_")
     except Exception as error:  # the user's code can raise anything
         raise DistaffError(
             f"{key}: {source} failed to import: {type(error).__name__}: {first_line(error)}"

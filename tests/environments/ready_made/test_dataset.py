@@ -7,6 +7,7 @@ import zipfile
 import pytest
 import yaml
 
+from distaff.api import _code_in
 from distaff.environments import load_with_env_files, resolve_environments
 from environments.dataset import DatasetEnv
 from environments.ready_made.rewards import chosen_letter
@@ -33,6 +34,9 @@ def spy(**kwargs):
 
 async def length(completions, groundTruth):
     return [len(text) + extra for text, extra in zip(completions, groundTruth)]
+
+def after_spy(completions, **kwargs):
+    return [len(calls)] * len(completions)
 
 def never(completions, **kwargs):
     return [None] * len(completions)
@@ -90,6 +94,18 @@ async def test_a_function_gets_what_trl_gives_it(files, url, prompt, shown):
     assert runner.env.tokenizer.decode(call["completion_ids"][0]) == "abc<end>"
     assert call["trainer_state"].global_step == 0
     assert "prompt" not in call
+
+
+async def test_functions_of_one_file_share_its_variables(files, url):
+    group = await group_from(
+        await runner_for(DatasetEnv, url, **files([{"prompt": "a"}], ":spy", ":after_spy")), 0
+    )
+    assert group.metrics["reward/after_spy"] == 1
+
+
+def test_a_list_of_functions_is_sent_to_the_run():
+    env = {"type": "dataset", "reward": ["exact_match", len]}
+    assert [(section, key) for section, key, _ in _code_in({"env": env})] == [(env["reward"], 1)]
 
 
 @pytest.mark.parametrize("timeout", [None, 30])

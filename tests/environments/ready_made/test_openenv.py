@@ -135,7 +135,7 @@ async def test_a_server_of_mcp_tools(tmp_path):
 
 
 @pytest.mark.ready_made
-def test_a_mix_passes_the_doctor_trains_and_resumes(real_url, tiny_folder, tmp_path):
+def test_the_doctor_samples_a_mix_and_it_trains_and_resumes(real_url, tiny_folder, tmp_path):
     (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "q{n}"}}\n' for n in range(30)))
     (tmp_path / "mine.py").write_text("def size(completions, **_): return [len(c) for c in completions]")
     curriculum = {"curriculum": True, "level_up_reward": 0, "level_up_groups": 1, "max_level": 9}

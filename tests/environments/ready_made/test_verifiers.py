@@ -78,10 +78,12 @@ class TestBothApis:
         with pytest.raises(DistaffError, match=r"pip install 'verifiers"):
             await runner_for(Verifiers, task=CURRENT if IS_OLD else OLD)
 
-    def test_it_passes_the_doctor_trains_and_resumes(self, tiny_folder, tmp_path):
+    def test_the_doctor_samples_it_and_it_trains_and_resumes(self, tiny_folder, tmp_path):
         env = {"type": "verifiers", "task": os.path.relpath(TASK, tmp_path), "group_size": 4, "size": 40}
         config = write_config(tmp_path, tiny_folder, env | {"max_tokens": 8, "eval_tasks": 2})
-        assert "None of" in distaff(sys.executable, "doctor", config, cwd=tmp_path)
+        output = distaff(sys.executable, "doctor", config, cwd=tmp_path, status=1)
+        faults = set(output.strip().rpartition("before training: ")[2].split(", "))
+        assert faults <= {"length limit", "reward and length"}  # a random model, rewarded for length
         for steps in (1, 2):
             distaff(sys.executable, "run", config, f"--set=trainer.steps={steps}", cwd=tmp_path)
             assert_trained(tmp_path / "runs/run", steps, "verifiers")
