@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,15 +41,19 @@ def import_source(source: str, prefix: str) -> ModuleType:
     return module
 
 
-def import_function(path: str, key: str) -> Callable[..., Any]:
-    """Import the function that `FILE.py:name` or `module:name` names. `key` is the setting, for messages."""
+def import_function(path: str, key: str, modules: dict[str, ModuleType] | None = None) -> Callable[..., Any]:
+    """Import the function that `FILE.py:name` or `module:name` names. `key` is the setting, for messages.
+
+    Calls that share a dict of `modules` run each file once, so that its functions share its variables.
+    """
+    modules = {} if modules is None else modules
     source, _, name = path.rpartition(":")
     if not source or not name.isidentifier():
         raise DistaffError(f"{key} must be FILE.py:name or module:name, but is '{path}'")
     if source.endswith(FILE_SUFFIXES) and not Path(source).expanduser().is_file():
         raise DistaffError(f"{key}: there is no file '{source}' (looked from {Path.cwd()})")
     try:
-        module = import_source(source, "distaff_user_")
+        module = modules[source] = modules.get(source) or import_source(source, "distaff_user_")
     except Exception as error:  # the user's code can raise anything
         raise DistaffError(
             f"{key}: {source} failed to import: {type(error).__name__}: {first_line(error)}"
@@ -62,6 +66,21 @@ def import_function(path: str, key: str) -> Callable[..., Any]:
             f"{key}: {source} has no function '{name}'. It defines: {', '.join(own) or 'none'}"
         )
     return function
+
+
+def located(spec: Any, folder: Path) -> Any:
+    """Make the file in `FILE.py[:name]`, or in each of a list, absolute. Any other value is left as it is.
+
+    The file is looked for in `folder` first, and then in the working directory.
+    """
+    if isinstance(spec, list):
+        return [located(item, folder) for item in spec]
+    source, colon, member = spec.partition(":") if isinstance(spec, str) else ("", "", "")
+    if source.endswith(FILE_SUFFIXES):
+        for path in (folder / source, Path(source).expanduser()):
+            if path.is_file():
+                return f"{path.resolve()}{colon}{member}"
+    return spec
 
 
 def is_library_file(path: Path) -> bool:
@@ -86,13 +105,14 @@ def file_of(source: str) -> Path | None:
     return path if path.suffix == ".py" else pickled.source_path(path)
 
 
-def syntax_trees(cls: type) -> dict[Path, ast.Module]:
+def syntax_trees(cls: type, sources: Iterable[str] = ()) -> dict[Path, ast.Module]:
     """Return the syntax trees of the files that define a class, and of the user's modules that they import.
 
-    The import statements are read, so a module counts even if only a function imports it.
+    The import statements are read, so a module counts even if only a function imports it. `sources` are
+    further files or modules to start from.
     """
     own_file = pickled.SOURCES.get(cls) or module_file(cls.__module__)
-    pending = [*(module_file(base.__module__) for base in cls.__mro__), own_file]
+    pending = [*(module_file(base.__module__) for base in cls.__mro__), *map(file_of, sources), own_file]
     trees: dict[Path, ast.Module] = {}
     while pending:
         path = pending.pop()
