@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from common import MODEL
 from common.groups import build_group
 from safetensors.torch import load_file
-from versus_trl import MODEL, TRL_PYTHON, make_job, model_without_eos, run_trl
+from versus_trl import TRL_PYTHON, make_job, model_without_eos, run_trl
 
 from distaff.sft_data import group_of_row
 from envlib import Record, ScoredDataGroup
@@ -92,7 +93,7 @@ def groups_of(job: dict[str, Any], completions: list[list[int]]) -> list[ScoredD
 def with_mismatch(learner: Learner, sample: TrainingSample) -> TrainingSample:
     tokens = [*sample.input_ids.tolist(), int(sample.targets[-1])]
     exact = learner.compute_logprobs(tokens, int(sample.loss_positions[0]) + 1, TEMPERATURE)
-    return replace(sample, rollout_logprobs=exact + MISMATCH * np.sin(sample.targets))
+    return replace(sample, rollout_logprobs=(exact + MISMATCH * np.sin(sample.targets)).astype(np.float32))
 
 
 def supervised_runs(scratch: Path) -> dict[str, dict[str, Any]]:

@@ -29,6 +29,7 @@ PASSAGE_CHARACTERS = 768
 MAX_PASSAGES = 16_384
 
 _BOUNDARY = re.compile(r" (?<=[!-~] )")
+_OTHER_SPACE, _MAX_OTHER_SPACES = re.compile(r" (?<![!-~] )"), 16
 _WORD_STARTS = ("a", "Z", "7", "'s", ".", "(", " b", "  ", "\n", "\t", "é", "\u0301", "糸")
 _ID = np.dtype(np.int32)
 
@@ -105,7 +106,7 @@ def _encode_passages(tokenizer: Any, cache: _Cache, text: str) -> Iterator[tuple
 
 
 def _encode_by_words(tokenizer: Any, known: dict[str, bytes], passage: str) -> bytes:
-    words = _BOUNDARY.split(passage[1:])
+    words = _split_words(passage[1:])
     encoded: list[Any] = list(map(known.get, words))
     if not all(encoded):
         unknown = list({word for word, ids in zip(words, encoded, strict=True) if not ids})
@@ -115,6 +116,19 @@ def _encode_by_words(tokenizer: Any, known: dict[str, bytes], passage: str) -> b
             known.clear()
         known.update({word: ids for word, ids in new.items() if len(word) <= MAX_WORD_CHARACTERS})
     return b"".join(encoded)
+
+
+def _split_words(text: str) -> list[str]:
+    """Return `_BOUNDARY.split(text)`. That takes twice as long on prose, where most spaces are boundaries."""
+    first, *parts = _OTHER_SPACE.split(text, _MAX_OTHER_SPACES)
+    if len(parts) == _MAX_OTHER_SPACES:
+        return _BOUNDARY.split(text)
+    words = first.split(" ")
+    for part in parts:
+        continuation, *rest = part.split(" ")
+        words[-1] += f" {continuation}"
+        words += rest
+    return words
 
 
 def _encode_words(tokenizer: Any, words: list[str]) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import array
 import json
 import math
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -154,8 +155,12 @@ class RecordedTrace:
 
     def extend(self, messages: list[Message], call: Completion) -> bool:
         """Append a call if its prompt begins with the tokens so far, and return whether it was appended."""
-        # Unlike numpy, `array` refuses a value of the wrong type, such as a log-probability of null.
-        tokens = np.asarray(array.array("i", call.prompt_ids + call.token_ids))
+        ending = self.tokens[-8:].tolist()  # rules out most other prompts before all of one is converted
+        if call.prompt_ids[len(self.tokens) - len(ending) : len(self.tokens)] != ending:
+            return False
+        # Unlike numpy, `struct` and `array` refuse a value of the wrong type, such as a null.
+        ids = call.prompt_ids + call.token_ids
+        tokens = np.frombuffer(struct.pack(f"{len(ids)}i", *ids), np.int32)
         logprobs, versions = array.array("d", call.logprobs), array.array("i", call.versions)
         if not np.array_equal(tokens[: min(len(self.tokens), len(call.prompt_ids))], self.tokens):
             return False

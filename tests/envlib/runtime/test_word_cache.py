@@ -73,3 +73,8 @@ def test_the_cache_is_bounded_and_follows_an_added_token(monkeypatch):
     before = encode_cached(tokenizer, CORPUS)
     tokenizer.add_tokens(["ote"])
     assert before != encode_cached(tokenizer, CORPUS) == encode(tokenizer, CORPUS)
+
+
+@given(st.text(" a.\né", max_size=80))
+def test_words_are_split_at_the_boundaries_only(text):
+    assert word_cache._split_words(text) == word_cache._BOUNDARY.split(text)
