@@ -7,10 +7,13 @@ import openai
 import pytest
 
 from environments.punchline_tasks.reward_model import RemoteScorer
-from envlib import APIServerConfig
+from envlib import APIServerConfig, ScoredDataGroup
+from envlib.config import RunConfig
 from envlib.runtime.pretrained import encode
+from envlib.types.serialization import SerializedGroup
 from tests.servers import WIDE, vllm_release
 from tests.support import VOCAB, plain_logprobs, tiny_model, tiny_tokenizer
+from trainer.teacher import TEACHER_LOGPROBS, connect_teacher
 
 CHAT = [{"role": "user", "content": "the quick fox"}]
 IDS = {"return_token_ids": True, "ignore_eos": True}
@@ -191,3 +194,17 @@ def test_a_request_during_a_pause_is_held_and_a_second_pause_returns_it_empty(ba
             control(dense, "/pause")
     control(dense, "/resume")
     assert (held.result().choices[0].finish_reason, held.result().choices[0].token_ids) == ("abort", [])
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_a_served_teacher_scores_tokens_up_to_a_constant_at_each_position(granite, temperature):
+    teacher = connect_teacher(RunConfig(model=granite.folder, teacher={"base_url": granite.url}))
+    model, prompt, replies = tiny_model("granitemoe", **WIDE), [5, 6, 7], range(10, 16)
+    tokens, masks = [[*prompt, n] for n in replies], [[-100] * 3 + [n] for n in replies]
+    group = ScoredDataGroup(tokens=tokens, masks=masks, scores=[0.0] * 6, temperature=temperature)
+    rows = teacher.score([SerializedGroup.of(group)])[0].arrays[TEACHER_LOGPROBS]
+    errors = [
+        row[-1] - plain_logprobs(model, prompt, [n], temperature).item()
+        for row, n in zip(rows, replies, strict=True)
+    ]
+    assert errors == pytest.approx([0 if temperature == 1 else errors[0]] * 6, abs=1e-4)

@@ -7,7 +7,7 @@ from environments.memagent_tasks.needles import Needles
 from envlib import DistaffError, ScoredDataGroup
 from envlib.commands.page import write_page
 from envlib.runtime.pretrained import encode
-from envlib.storage.journal import open_journal
+from envlib.storage.journal import NEWEST_LINE_FORMAT, open_journal
 from tests.support import MEMAGENT, TOY, finished, json_lines, scripted, stdout_of, tiny_tokenizer
 
 
@@ -46,10 +46,10 @@ def test_process_resumes_to_the_same_dump(inference_url, tmp_path):
 
 def test_a_journal_has_one_writer_and_refuses_a_newer_format(tmp_path):
     with open_journal(tmp_path / "a.jsonl", {}) as journal:
-        journal.add({"format": 4})
+        journal.add({"format": NEWEST_LINE_FORMAT + 1})
         with pytest.raises(DistaffError, match="another command"), open_journal(tmp_path / "a.jsonl", {}):
             pass
-        with pytest.raises(DistaffError, match="format 4"):
+        with pytest.raises(DistaffError, match=f"format {NEWEST_LINE_FORMAT + 1}"):
             list(journal.entries())
 
 
