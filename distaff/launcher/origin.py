@@ -2,6 +2,7 @@
 
 The weights are copied into the new run as a full model, since it needs them whenever it resumes, and the
 other run may delete its checkpoint. They are the new run's `model`, and so its KL reference and LoRA base.
+With `trainer.load_in_4bit`, an adapter is copied unmerged, and still needs its base.
 """
 
 import re
