@@ -130,13 +130,13 @@ class Trial:
         return Finding("ok", "servers", "The servers respond, with the trainer's model and tokenizer.")
 
     def _check_teacher(self) -> list[Finding]:
+        if not self._config.teacher.enabled:
+            return []
         try:
             connect_teacher(self._config)
         except DistaffError as error:
             return [Finding("FAULT", "teacher", f"{error}.")]
-        return [
-            Finding("ok", "teacher", "The teacher has the policy's vocabulary.")
-        ] * self._config.teacher.enabled
+        return [Finding("ok", "teacher", "The teacher has the policy's vocabulary.")]
 
     async def _check_env(self, environment: Environment) -> list[Finding]:
         never_aborting = environment.config.model_copy(update={"max_error_share": 1})

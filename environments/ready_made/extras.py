@@ -1,5 +1,6 @@
 """Importing the library of an optional extra, with the install command if it is missing."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -20,7 +21,8 @@ def require(module: str, extra: str) -> None:
         raise DistaffError(f"{module} is not installed. Install it with: pip install 'distaff[{extra}]'")
 
 
+@functools.cache
 def library(module: str, extra: str) -> Any:
-    """Import a library, or one of its modules."""
+    """Import a library, or one of its modules. This is cached, because every episode calls it."""
     require(module.partition(".")[0], extra)
     return importlib.import_module(module)

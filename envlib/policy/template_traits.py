@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from envlib.policy.call_syntax import ALL_SYNTAXES, DEEPSEEK, HERMES, LFM2, LLAMA, Syntax
+from envlib.policy.messages import call_id
 from envlib.policy.parsing import (
     REASONING_KEYS,
     THINKING_TAGS,
@@ -250,13 +251,13 @@ class _Probe:
 
 def _calls(content: str, arguments: Any, count: int = 1) -> Message:
     function = {"name": _NAME, "arguments": arguments}
-    calls = [{"id": f"call{n:05d}", "type": "function", "function": function} for n in range(count)]
+    calls = [{"id": call_id(n), "type": "function", "function": function} for n in range(count)]
     return {"role": "assistant", "content": content, "tool_calls": calls}
 
 
 def _exchange(message: Message) -> list[Message]:
     """Return a question, an assistant's message, and the results of its calls."""
-    ids = [call["id"] for call in message.get("tool_calls", [])] or ["call00000"]
+    ids = [call["id"] for call in message.get("tool_calls", [])] or [call_id(0)]
     results = [{"role": "tool", "tool_call_id": id, "name": _NAME, "content": _RESULT} for id in ids]
     return [_USER, message, *results]
 
