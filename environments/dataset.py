@@ -23,6 +23,7 @@ from envlib import (
     Split,
     current_ticket,
     encode,
+    parse_reply,
 )
 
 _OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -145,8 +146,7 @@ class DatasetEnv(BaseEnv):
 
     async def grade(self, task: Row, output: str) -> Episode:
         ids = encode(self.tokenizer, output) if self.config.tokenizer_name else None
-        answer = output.rpartition("</think>")[2].partition("<think>")[0]
-        return (await self._score(task, [output], [ids], [answer]))[0]
+        return (await self._score(task, [output], [ids], [parse_reply(output).answer.strip()]))[0]
 
     async def _score(self, row: Row, texts: list[str], ids: list[Any], answers: list[str]) -> list[Episode]:
         is_chat, timeout = not isinstance(row.prompt, str), self.config.reward_timeout

@@ -8,6 +8,7 @@ from envlib.compat.importer import keep_old_names
 from envlib.config import MUTABLE_ON_RESUME, AnyCase, APIServerConfig, BaseEnvConfig, Device, Dtype
 from envlib.config.fields import USER_CODE
 from envlib.config.loading import read_yaml
+from envlib.data.csv_rows import MissingHeader
 from envlib.data.holdout import fingerprint, hold_out
 from envlib.data.normalize import normalize_answer
 from envlib.data.record import Record
@@ -17,6 +18,7 @@ from envlib.env.base import BaseEnv, Split
 from envlib.env.isolation.workers import run_in_process
 from envlib.env.runner import EnvRunner
 from envlib.env.scored_items import Item, ScoredDataItem
+from envlib.policy.parsing import parse_reply
 from envlib.policy.policy import Policy
 from envlib.policy.retokenize import tokenize_for_trainer
 from envlib.policy.scripted import ScriptedPolicy
@@ -60,6 +62,7 @@ __all__ = [
     "Judge",
     "JudgeError",
     "MemoryLock",
+    "MissingHeader",
     "Policy",
     "PromptTooLong",
     "Record",
@@ -86,6 +89,7 @@ __all__ = [
     "model_folder",
     "normalize_answer",
     "open_journal",
+    "parse_reply",
     "progress_bar",
     "read_rows",
     "read_text",

@@ -1,10 +1,11 @@
 """Reading a dataset's rows as prompts, with the columns that TRL would give a reward function."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from envlib import DistaffError, Record, read_rows
+from envlib import MissingHeader, Record, read_rows
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "answerkey", "reward_model.ground_truth")
@@ -36,15 +37,10 @@ def read_records(source: str, prompt_columns: Sequence[str], others: Iterable[st
     """Read every row. `others` are the further columns by which a CSV file's header is recognized."""
     try:
         return list(read_rows(source, list(dict.fromkeys([*prompt_columns, *others]))))
-    except DistaffError as error:
-        if "is a header with the columns" not in str(error):
-            raise
+    except MissingHeader:
         for column in prompt_columns:  # the prompt may be the only column whose name is known
-            try:
+            with suppress(MissingHeader):
                 return list(read_rows(source, [column]))
-            except DistaffError as second:
-                if "is a header with the columns" not in str(second):
-                    raise
         raise
 
 

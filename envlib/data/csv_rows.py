@@ -14,6 +14,10 @@ SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 50
 
 
+class MissingHeader(DistaffError):
+    """No line near the top of a CSV file names the expected columns."""
+
+
 def csv_values(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Yield each row's location, for error messages, and its cells by column name."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
@@ -69,7 +73,7 @@ def _find_header(
             if repeated := [name for name in known if known.count(name) > 1]:
                 raise DistaffError(f"{path}, line {number}: two columns are called {repeated[0]}. Remove one")
             return number, field_names(cells), dialect
-    raise DistaffError(
+    raise MissingHeader(
         f"{path}: none of its first {MAX_LINES_ABOVE_HEADER} lines is a header with the columns "
         f"{', '.join(columns)}, separated by commas, semicolons, tabs or bars"
     )

@@ -149,8 +149,8 @@ async def test_a_failed_function_gives_no_reward(files, url, name, scores, error
         (
             "exact_match",
             {"answer": "3.14"},
-            [r"\boxed{3.14}", "<think>2</think>3.14"],
-            ["314", "<think>3.14"],
+            [r"\boxed{3.14}", "<think>2</think>3.14", "[THINK]2[/THINK] 3.14"],
+            ["314", "<think>3.14", r"[THINK]\boxed{3.14}"],
         ),
         ("exact_match", {"answer": "So 2 * 500\n#### 1,000"}, ["1000", "**Answer:** 1,000"], ["500", ""]),
         ("exact_match", {"answer": ["New York", "NYC"]}, ["new  york.", "**NYC**"], ["York", "NYC or LA"]),
@@ -190,9 +190,9 @@ async def test_the_shipped_rewards(files, reward, row, right, wrong):
     env = (await runner_for(DatasetEnv, **files([{"question": "Q"} | row], reward, text_prompts="chat"))).env
     (task,) = env.tasks("train")
     episodes = [await env.rollout(task, ScriptedPolicy(reply)) for reply in [*right, *wrong]]
-    assert [entry.reward for entry in await env.score_group(task, episodes)] == [1] * len(right) + [0] * len(
-        wrong
-    )
+    expected = [1] * len(right) + [0] * len(wrong)
+    assert [entry.reward for entry in await env.score_group(task, episodes)] == expected
+    assert [(await env.grade(task, reply)).reward for reply in [*right, *wrong]] == expected
 
 
 def test_an_article_is_not_a_choice():
