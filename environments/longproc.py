@@ -9,11 +9,12 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from environments.common.demonstrations import DEMONSTRATE, Chat, answered
 from environments.longproc_tasks import pseudo_to_code
 from environments.longproc_tasks.generated import Generated
-from environments.longproc_tasks.problem import Grade, Problem
+from environments.longproc_tasks.problem import Grade, Problem, tag_body
 from environments.longproc_tasks.sets import COMPLETION_TOKENS, SETS, TASKS, read_set
-from envlib import AnyCase, BaseEnv, BaseEnvConfig, Episode, Policy, Split, hold_out
+from envlib import AnyCase, BaseEnv, BaseEnvConfig, Episode, Policy, Split, hold_out, run_cli
 
 GENERATED = ("path_traversal", "countdown")
 GENERATED_FOR_TRAINING = 100_000
@@ -103,7 +104,7 @@ class LongProc(BaseEnv):
     # Rollout.
 
     async def rollout(self, task: Problem, policy: Policy) -> Episode:
-        prompt = task.prompt if isinstance(task.prompt, str) else task.prompt.read()
+        prompt = task.read_prompt()
         if self.config.answer_only:
             tag = TASKS[self.config.kind].TAG
             completion = await policy.chat(prompt, prefill=f"<{tag}>\n", stop=f"</{tag}>")
@@ -127,6 +128,19 @@ class LongProc(BaseEnv):
 
     async def _grade(self, task: Problem, output: str) -> Grade:
         return await asyncio.get_running_loop().run_in_executor(self.graders, task.grade, output)
+
+    # Demonstrations.
+
+    async def demonstration(self, task: Problem) -> list[Chat]:
+        reply = task.reference
+        if self.config.answer_only:
+            tag = TASKS[self.config.kind].TAG
+            reply = f"<{tag}>\n{tag_body(reply, tag)}\n</{tag}>"
+        return [answered(task.read_prompt(), reply)]
+
+    @classmethod
+    def cli(cls) -> None:
+        run_cli(cls, demonstrate=DEMONSTRATE)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from environments.common.demonstrations import DEMONSTRATE, Chat, answered
 from environments.memagent_tasks.build import BUILD
 from environments.memagent_tasks.chunks import Chunker
 from environments.memagent_tasks.config import MemAgentConfig
 from environments.memagent_tasks.grading import grade, last_boxed
+from environments.memagent_tasks.haystacks import Haystack, Haystacks
 from environments.memagent_tasks.needles import Needles, grade_needles
 from environments.memagent_tasks.prompts import DOCUMENTS, NEEDLES, Prompts
 from environments.memagent_tasks.questions import Question, read_questions, remove_held_out
 from environments.memagent_tasks.ruler import RULER
-from envlib import BaseEnv, Episode, Policy, PromptTooLong, Split, encode, hold_out, render_chat, run_cli
+from envlib import (
+    BaseEnv,
+    DistaffError,
+    Episode,
+    Policy,
+    PromptTooLong,
+    ScriptedPolicy,
+    Split,
+    encode,
+    hold_out,
+    render_chat,
+    run_cli,
+)
 
 __all__ = ["MemAgent", "MemAgentConfig"]
 
@@ -46,11 +60,16 @@ class MemAgent(BaseEnv):
             self.training = Needles("train", TRAINING_NEEDLES, *shape)
             self.questions = self.held_out = Needles("eval", config.eval_tasks, *shape)
         elif config.eval_data:
-            self.questions = self.held_out = read_questions(config.eval_data)
-            self.training = remove_held_out(read_questions(config.data) if config.data else [], self.held_out)
+            self.questions = self.held_out = self._read(config.eval_data)
+            self.training = remove_held_out(self._read(config.data) if config.data else [], self.held_out)
         elif config.data:
-            self.questions = read_questions(config.data)
+            self.questions = self._read(config.data)
             self.training, self.held_out = hold_out(self.questions, config.held_out, lambda task: task.text)
+
+    def _read(self, source: str) -> list[Question]:
+        if self.config.paragraphs:
+            return Haystacks(source, None, seed=0, supporting_only=True).of_length(self.config.paragraphs)
+        return read_questions(source)
 
     def tasks(self, split: Split) -> Sequence[Question]:
         return self.training if split == "train" else self.held_out
@@ -73,7 +92,7 @@ class MemAgent(BaseEnv):
             used = chunks if config.needles else chunks[:1]
             prompt = self.prompts.for_whole(task.text, " ".join(used))
         else:
-            chunks = await self.chunker.chunks(task.document, config.chunk_tokens)
+            chunks = await self._chunks(task)
             used = chunks[: config.max_chunks] if policy.training else chunks
             prompt = self.prompts.for_answer(task.text, await self.remember(task, used, policy))
         if len(used) < len(chunks):
@@ -83,6 +102,11 @@ class MemAgent(BaseEnv):
         if policy.training and config.train_reward == "f1":
             episode = replace(episode, reward=max(episode.reward or 0.0, episode.metrics["f1"]))
         return replace(episode, metrics=episode.metrics | {"cut": float(len(used) < len(chunks))})
+
+    async def _chunks(self, task: Question) -> tuple[str, ...]:
+        if self.config.paragraphs and isinstance(task.document, Haystack):
+            return tuple(task.document.paragraphs())
+        return await self.chunker.chunks(task.document, self.config.chunk_tokens)
 
     async def remember(self, task: Question, chunks: Sequence[str], policy: Policy) -> str:
         """Have the policy rewrite its memory after each chunk, and return the final memory."""
@@ -121,7 +145,7 @@ class MemAgent(BaseEnv):
 
     @property
     def prompts(self) -> Prompts:
-        return NEEDLES if self.config.needles else DOCUMENTS
+        return NEEDLES if self.config.needles or self.config.short_prompts else DOCUMENTS
 
     @cached_property
     def chunker(self) -> Chunker:
@@ -151,9 +175,30 @@ class MemAgent(BaseEnv):
         reward, metrics = (grade_needles if self.config.needles else grade)(output, task.answers)
         return Episode(reward=reward, metrics=metrics, answer=last_boxed(output))
 
+    # Demonstrations.
+
+    async def demonstration(self, task: Question) -> list[Chat]:
+        """Add each supporting fact to the memory, and keep it with an empty reply at any other paragraph."""
+        config, document = self.config, task.document
+        if not isinstance(document, Haystack) or config.whole_context or config.blank_memory:
+            raise DistaffError(
+                "demonstrations need raw HotpotQA and env.paragraphs, without env.whole_context or "
+                "env.blank_memory"
+            )
+        notes, replies = [], []
+        for index in document.indices()[: config.max_chunks]:
+            if index in document.facts:
+                notes.append(document.facts[index])
+            replies.append("\n".join(notes) if index in document.facts else "")
+        policy = ScriptedPolicy(replies)
+        memory = await self.remember(task, document.paragraphs()[: config.max_chunks], policy)
+        opening = config.prefill + "\\boxed{" * ("\\boxed{" not in config.prefill)
+        answer = answered(self.prompts.for_answer(task.text, memory), f"{opening}{task.answers[0]}}}")
+        return [*map(answered, policy.prompts, replies), answer]
+
     @classmethod
     def cli(cls) -> None:
-        run_cli(cls, build=BUILD, ruler=RULER)
+        run_cli(cls, build=BUILD, ruler=RULER, demonstrate=DEMONSTRATE)
 
 
 if __name__ == "__main__":

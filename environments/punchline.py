@@ -1,9 +1,14 @@
 """Punchline VR-CLI: reward the reasoning that makes a joke's true punchline more likely."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Annotated
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, StringConstraints
 
+from environments.common.demonstrations import DEMONSTRATE, Chat, answered
+from environments.punchline_tasks.fixed_reasoning import FixedReasoning
+from environments.punchline_tasks.openings import Openings
 from environments.punchline_tasks.posts import Joke, read_jokes
 from environments.punchline_tasks.reward import Judge, Scorer
 from environments.punchline_tasks.reward_model import LocalScorer, RemoteScorer
@@ -22,11 +27,13 @@ from envlib import (
     hold_out,
     normalize_answer,
     render_chat,
+    run_cli,
 )
 
 DATASET = "SocialGrep/one-million-reddit-jokes"
 LOCAL_REWARD_MODEL = "Qwen/Qwen3-1.7B-Base"
 OPEN, CLOSE = "<think>", "</think>"
+Reasoning = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 SYSTEM = (
     "The user gives the opening of a joke. Find a punchline that takes the listener by surprise, fits once "
@@ -52,6 +59,10 @@ class PunchlineConfig(BaseEnvConfig):
     min_score: int = Field(75, description="Posts with fewer votes are left out.")
     coach: bool = Field(
         False, description=f"Show two examples and open `{OPEN}`, for a model that has not learned to reason."
+    )
+    fixed_reasonings: Annotated[list[Reasoning], MUTABLE_ON_RESUME] = Field(
+        ["It's a dad joke, lol.", "What?", "The answer is a pun."],
+        description="Evaluation reports the best of these as `baseline`. The first opens each demonstration.",
     )
     reward_model: str | None = Field(
         None, description=f"The frozen model. Default: `{LOCAL_REWARD_MODEL}`, or the first a server lists."
@@ -112,15 +123,21 @@ class Punchline(BaseEnv):
 
     async def rollout(self, task: Joke, policy: Policy) -> Episode:
         self._require_frozen_reward_model()
-        examples = EXAMPLE if self.config.coach else []
-        chat = [{"role": "system", "content": SYSTEM}, *examples, {"role": "user", "content": task.question}]
+        chat = self._chat(task)
         prefill = OPEN if self.config.coach and not self._template_opens_tag(chat) else ""
         # The model's own punchline earns nothing, so it is never sampled, and never trained.
         completion = await policy.chat(chat, prefill=prefill, stop=CLOSE)
         # Decode the token ids: the text leaves out the closing tag, and the tags may be special tokens.
         generated = self.tokenizer.decode(completion.token_ids, clean_up_tokenization_spaces=False)
         opened = self.tokenizer.decode(completion.prompt_ids[-16:]).rstrip().endswith(OPEN)
-        return await self.grade(task, OPEN * opened + generated)
+        episode = await self.grade(task, OPEN * opened + generated)
+        if policy.training or not self.config.fixed_reasonings:
+            return episode
+        return replace(episode, metrics=episode.metrics | {"baseline": await self._baseline.reward(task)})
+
+    def _chat(self, task: Joke) -> Chat:
+        examples = EXAMPLE if self.config.coach else []
+        return [{"role": "system", "content": SYSTEM}, *examples, {"role": "user", "content": task.question}]
 
     def _template_opens_tag(self, chat: list[dict[str, str]]) -> bool:
         """Whether the chat template already ends the prompt with the opening tag."""
@@ -135,8 +152,14 @@ class Punchline(BaseEnv):
         metrics = {
             "reasoned": float(bool(reasoning)),
             "has_punchline": float(contains(reasoning, task.punchline)),
+            "punchline_recall": recall(reasoning, task),
         }
         return Episode(reward=reward, metrics=metrics, output=output, answer=reasoning)
+
+    @cached_property
+    def _baseline(self) -> FixedReasoning:
+        evaluated = self.cached_tasks("eval")[: self.config.eval_tasks]
+        return FixedReasoning(self.judge, self.config.fixed_reasonings, evaluated)
 
     def _require_frozen_reward_model(self) -> None:
         """Refuse a reward model on a server whose weights are being trained.
@@ -151,11 +174,33 @@ class Punchline(BaseEnv):
                     "env.reward_base_url is the server in training. The reward model must be frozen"
                 )
 
+    # Demonstrations.
+
+    async def demonstration(self, task: Joke) -> list[Chat]:
+        """Follow the first fixed reasoning with the words that begin the punchline."""
+        opening = self._openings.common(task.punchline)
+        reasoning = " ".join([*self.config.fixed_reasonings[:1], f"{opening}..."])
+        return [answered(self._chat(task), f"{OPEN}{reasoning}{CLOSE}")]
+
+    @cached_property
+    def _openings(self) -> Openings:
+        return Openings(joke.punchline for joke in self.cached_tasks("train"))
+
+    @classmethod
+    def cli(cls) -> None:
+        run_cli(cls, demonstrate=DEMONSTRATE)
+
 
 def contains(reasoning: str, punchline: str) -> bool:
     """Whether the reasoning has the punchline as whole words, ignoring case, punctuation and articles."""
     words = normalize_answer(punchline)
     return f" {words} " in f" {normalize_answer(reasoning)} " if words else punchline in reasoning
+
+
+def recall(reasoning: str, joke: Joke) -> float:
+    """Return the share of the punchline's words that the reasoning has, apart from those of the question."""
+    new = set(normalize_answer(joke.punchline).split()) - set(normalize_answer(joke.question).split())
+    return len(new.intersection(normalize_answer(reasoning).split())) / max(len(new), 1)
 
 
 if __name__ == "__main__":

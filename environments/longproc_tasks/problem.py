@@ -53,6 +53,9 @@ class Problem:
     reference: str
     grade: Callable[[str], Grade]
 
+    def read_prompt(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else self.prompt.read()
+
 
 def tag_body(text: str, tag: str) -> str | None:
     """Return the text between the first opening and first closing tag. It is empty if they are reversed."""

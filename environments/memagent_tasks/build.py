@@ -1,19 +1,12 @@
 """The `build` command: write long documents to files."""
 
-import argparse
 import json
 from pathlib import Path
 
+from environments.common.demonstrations import positive
 from environments.memagent_tasks.haystacks import Haystacks
 from environments.memagent_tasks.questions import Question
 from envlib import Command, DistaffError, EnvRunner, atomic_write, progress_bar
-
-
-def positive(text: str) -> int:
-    """Parse a command-line argument as an integer above 0."""
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
-    return int(text)
 
 
 async def build(runner: EnvRunner, documents: list[int], questions: int | None, out: str) -> None:

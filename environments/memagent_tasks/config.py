@@ -14,6 +14,15 @@ class MemAgentConfig(BaseEnvConfig):
     eval_data: str | None = Field(None, description="Held-out questions. Default: a share of `data`.")
     held_out: float = Field(0.2, ge=0, le=1, description="Share of `data` held out if no `eval_data`.")
     chunk_tokens: int = Field(512, ge=1, description="Tokens in each chunk of a document.")
+    paragraphs: int | None = Field(
+        None,
+        ge=1,
+        description="Rebuild each document of raw HotpotQA with this many paragraphs, of which all but the "
+        "supporting ones are drawn at random. Each paragraph is then a chunk.",
+    )
+    short_prompts: bool = Field(
+        False, description="Use the needle tasks' short prompts, which do not ask for a box, on `data` too."
+    )
     max_chunks: int = Field(
         64, ge=1, description="Most chunks read in training. The metric `cut` is the share truncated."
     )
@@ -44,6 +53,14 @@ class MemAgentConfig(BaseEnvConfig):
     def _needles_fit(self) -> Self:
         if self.needle_kind != "single" and self.needle_count > SENTENCES_PER_CHUNK * self.needle_chunks:
             raise ValueError(f"a chunk holds {SENTENCES_PER_CHUNK} needles at most. Raise env.needle_chunks")
+        return self
+
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> Self:
+        if self.needles and (self.paragraphs or self.short_prompts):
+            raise ValueError("env.paragraphs and env.short_prompts need env.data or env.eval_data")
+        if self.paragraphs and self.chunk_tokens != type(self).model_fields["chunk_tokens"].default:
+            raise ValueError("env.chunk_tokens has no effect with env.paragraphs, as a chunk is a paragraph")
         return self
 
     @property

@@ -2,8 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 from environments.memagent_tasks.questions import (
@@ -14,6 +14,7 @@ from environments.memagent_tasks.questions import (
     paragraphs_of,
     question_of,
 )
+from environments.memagent_tasks.supporting_facts import supporting_facts
 from envlib import DistaffError, Spool, Spooled, read_rows
 
 
@@ -26,30 +27,44 @@ class Haystack:
     """The indices in `pool` of the question's own paragraphs."""
     length: int
     seed: str
+    facts: Mapping[int, str] = field(default_factory=dict)
+    """The supporting facts of those paragraphs, by the same indices, if they were asked for."""
 
     def __deepcopy__(self, memo: object) -> Self:
         """Episodes share a haystack, which never changes. Its pool is large, and its chunks are cached."""
         return self
 
     def read(self) -> str:
+        return join_paragraphs(self.paragraphs())
+
+    def paragraphs(self) -> list[str]:
+        return [self.pool[index].read() for index in self.indices()]
+
+    def indices(self) -> list[int]:
+        """Return the index in `pool` of each paragraph, in the document's order."""
         rng, relevant = random.Random(self.seed), set(self.relevant)
         # A draw of `length` paragraphs leaves enough distractors, even if it includes every relevant one.
         drawn = rng.sample(range(len(self.pool)), self.length)
         distractors = [index for index in drawn if index not in relevant]
         indices = [*self.relevant, *distractors[: self.length - len(relevant)]]
         rng.shuffle(indices)
-        return join_paragraphs(self.pool[index].read() for index in indices)
+        return indices
 
 
 class Haystacks:
-    """The first `count` questions of a file. Every distinct paragraph of the file can be a distractor."""
+    """The first `count` questions of a file. Every distinct paragraph of the file can be a distractor.
 
-    def __init__(self, source: str, count: int | None, seed: int) -> None:
+    With `supporting_only`, a question keeps only its supporting paragraphs as its own.
+    """
+
+    def __init__(self, source: str, count: int | None, seed: int, supporting_only: bool = False) -> None:
         self._source, self._seed = source, seed
         self._pool: list[Spooled] = []
         self._rows: list[tuple[str, str | int, str, tuple[str, ...], list[int]]] = []
+        self._facts: list[dict[int, str]] = []
         spool, pool_indices = Spool(), dict[bytes, int]()
-        for index, row in enumerate(read_rows(source, COLUMNS)):
+        columns = (*COLUMNS, "supporting_facts") if supporting_only else COLUMNS
+        for index, row in enumerate(read_rows(source, columns)):
             if not (paragraphs := paragraphs_of(row)):
                 raise row.error("context is one text, but building documents needs raw HotpotQA's paragraphs")
             relevant = []
@@ -59,7 +74,9 @@ class Haystacks:
                 if len(pool_indices) > len(self._pool):
                     self._pool.append(spool.put(paragraph))
             if count is None or index < count:
-                distinct = list(dict.fromkeys(relevant))
+                facts = supporting_facts(row) if supporting_only else {}
+                self._facts.append({relevant[place]: fact for place, fact in facts.items()})
+                distinct = list(dict.fromkeys(self._facts[-1] or relevant))
                 self._rows.append((row.where, row.id(index, *ID_FIELDS), *question_of(row), distinct))
 
     def of_length(self, length: int) -> list[Question]:
@@ -77,6 +94,6 @@ class Haystacks:
             )
         questions = []
         for index, (_, task_id, text, answers, relevant) in enumerate(self._rows):
-            document = Haystack(self._pool, relevant, length, f"{self._seed}/{index}")
+            document = Haystack(self._pool, relevant, length, f"{self._seed}/{index}", self._facts[index])
             questions.append(Question(task_id, text, answers, document, length))
         return questions

@@ -75,6 +75,12 @@ def question_of(row: Record) -> tuple[str, tuple[str, ...]]:
 
 def paragraphs_of(row: Record) -> list[str]:
     """Return a raw HotpotQA row's paragraphs, or an empty list if its context is already one text."""
+    paragraphs = (title + "\n" + "".join(sentences) for title, sentences in titled_sentences(row))
+    return [unicodedata.normalize("NFC", paragraph) for paragraph in paragraphs]
+
+
+def titled_sentences(row: Record) -> list[tuple[str, list[str]]]:
+    """Return the title and the sentences of each of those paragraphs."""
     context: Any = row.need("context", "metadata.context", nested=True)
     if isinstance(context, str):
         return []
@@ -82,15 +88,17 @@ def paragraphs_of(row: Record) -> list[str]:
         if isinstance(context, dict):
             columns = Record(row.where, context)
             context = zip(columns.find("title"), columns.find("sentences"), strict=True)
-        paragraphs = [title + "\n" + "".join(sentences) for title, sentences in context]
+        paragraphs = [(title, list(sentences)) for title, sentences in context]
     except (TypeError, ValueError):
         paragraphs = []
-    if not paragraphs:
+    if not paragraphs or not all(
+        isinstance(text, str) for title, own in paragraphs for text in (title, *own)
+    ):
         raise row.error(
             "context must be text, pairs of a title and its sentences, or two lists of equal length called "
             "title and sentences"
         )
-    return [unicodedata.normalize("NFC", paragraph) for paragraph in paragraphs]
+    return paragraphs
 
 
 def join_paragraphs(paragraphs: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from environments.memagent_tasks.build import positive
+from environments.common.demonstrations import positive
 from environments.memagent_tasks.haystacks import Haystacks
 from environments.memagent_tasks.questions import COLUMNS, Question, paragraphs_of, read_questions
 from envlib import Command, DistaffError, EnvRunner, data_files, open_journal, read_rows, split_name
@@ -23,6 +23,8 @@ async def ruler(
     env, config = runner.env, runner.env.config
     if not (source := getattr(config, "eval_data", None) or config.data):
         raise DistaffError("give raw HotpotQA, or a folder of eval_<N>.json files, as --env.data")
+    if getattr(config, "paragraphs", None):
+        raise DistaffError("`ruler` takes its lengths from --documents, so leave env.paragraphs out")
     sets = _load(source, documents, questions, runner.seed)
     # Lift the episode timeout: a million tokens can take hours, and each request has its own timeout.
     overrides = {} if "worker_timeout" in config.model_fields_set else {"worker_timeout": math.inf}

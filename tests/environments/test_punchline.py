@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 
-from environments.punchline import Punchline, contains
+from environments.punchline import Punchline, contains, recall
+from environments.punchline_tasks.fixed_reasoning import FixedReasoning
 from environments.punchline_tasks.posts import Joke, read_jokes
 from environments.punchline_tasks.reward import Judge
-from envlib import DistaffError
+from envlib import DistaffError, PromptTooLong, ScriptedPolicy
 from envlib.runtime.errors import Unreachable
 from modellib import scoring
 from tests.support import (
@@ -207,3 +208,46 @@ def test_bad_data_is_named(tmp_path, content, message):
 
 def test_the_filter_on_real_posts():
     assert len(read_jokes(str(real_data("jokes/jokes.csv")), 75)) == 187
+
+
+async def test_the_baseline_is_the_fixed_reasoning_with_the_best_mean():
+    class Table:
+        def __init__(self):
+            self.calls = 0
+
+        async def reward(self, joke, reasoning):
+            self.calls += 1
+            if self.calls == 1:
+                raise Unreachable("down")
+            if joke.id == "long":
+                raise PromptTooLong("too long")
+            return {"lucky": [0.9, 0, 0.1], "steady": [0.5, 0.6, 0.7]}[reasoning][joke.id]
+
+    first, second, other, long = (Joke(key, "Why?", "So.") for key in (0, 1, 2, "long"))
+    baseline = FixedReasoning(table := Table(), ["lucky", "steady"], [first, second, long])
+    with pytest.raises(Unreachable):
+        await baseline.reward(first)
+    assert await asyncio.gather(*map(baseline.reward, [first, second, other])) == [0.5, 0.6, 0.7]
+    assert table.calls == 6 + 6 + 1
+    with pytest.raises(PromptTooLong):
+        await baseline.reward(long)
+
+
+@pytest.mark.parametrize("training", [False, True])
+async def test_evaluation_reports_the_baseline(settings, tiny_folder, training):
+    texts = ["Someone saw its hands.", "What?", "its hands its hands"]
+    settings |= {"held_out": 1, "fixed_reasonings": texts, "tokenizer_name": tiny_folder}
+    env = (await runner_for(Punchline, **settings)).env
+    policy = ScriptedPolicy("<think>Hm.</think>", training=training, tokenizer=env.tokenizer)
+    episode = await env.rollout(env.jokes[0], policy)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
+    best = max(direct_reward(model, env.tokenizer, env.jokes[0], text) for text in texts)
+    assert best > 0
+    assert episode.metrics.get("baseline") == (None if training else pytest.approx(best, abs=1e-4))
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "share"), [("the clock", 0), ("Its HANDS!", 0.5), ("hands, its, saw someone", 1)]
+)
+def test_recall_counts_a_punchline_that_is_given_away_in_other_words(reasoning, share):
+    assert recall(reasoning, Joke(0, "Why did the clock blush?", "Someone saw its clock hands.")) == share

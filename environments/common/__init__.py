@@ -1,0 +1,1 @@
+"""What the MemAgent, LongProc and punchline environments share."""
