@@ -1,19 +1,20 @@
-# MemAgent on HotpotQA, with documents of four paragraphs. Give your copy with --set env.data=FILE.
-# docs/learning.md has the supervised start that comes first.
+# MemAgent on HotpotQA from demonstrations, for `distaff sft` and `distaff eval`. docs/learning.md has the commands.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
   type: memagent
-  data: hotpot_dev_distractor_v1.json
+  data: hotpot_train.json
+  eval_data: hotpot_dev_distractor_v1.json
   paragraphs: 4
   short_prompts: true
   memory_tokens: 192
   answer_tokens: 16
   answer_prefill: 'The answer is \boxed{'
-  train_reward: f1
 
 trainer:
-  steps: 8
-  groups_per_step: 2
-  learning_rate: 5.0e-6
+  steps: 82
+  groups_per_step: 12
+  learning_rate: 1.5e-4
+  warmup_steps: 4
+  lr_decay: linear
   keep_checkpoints: 1

@@ -1,12 +1,11 @@
-# Punchline VR-CLI at a laptop's size. It downloads Reddit's jokes, unless you --set env.data=FILE.
-# docs/learning.md has the supervised start that comes first.
+# Punchline VR-CLI from demonstrations, for `distaff sft` and `distaff eval`. docs/learning.md has the commands.
+# It downloads Reddit's jokes, unless you --set env.data=FILE.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
   type: punchline
   reward_model: HuggingFaceTB/SmolLM2-135M
-  max_tokens: 28
-  temperature: 1.0
+  max_tokens: 96
   # A gain of a few hundredths shows only over many held-out jokes. These keys keep enough of them, even
   # from a small file.
   min_score: 0
@@ -14,8 +13,7 @@ env:
   eval_tasks: 250
 
 trainer:
-  steps: 20
+  steps: 12
   groups_per_step: 8
-  learning_rate: 1.0e-5
-  eval_every: 20
+  learning_rate: 1.0e-4
   keep_checkpoints: 1

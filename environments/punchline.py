@@ -8,7 +8,6 @@ from pydantic import Field, SecretStr, StringConstraints
 
 from environments.common.demonstrations import DEMONSTRATE, Chat, answered
 from environments.punchline_tasks.fixed_reasoning import FixedReasoning
-from environments.punchline_tasks.openings import Openings
 from environments.punchline_tasks.posts import Joke, read_jokes
 from environments.punchline_tasks.reward import Judge, Scorer
 from environments.punchline_tasks.reward_model import LocalScorer, RemoteScorer
@@ -48,6 +47,10 @@ EXAMPLE = [
     {"role": "user", "content": "What does a baker do at the gym?"},
     {"role": "assistant", "content": f"{OPEN}Rolls are bread, and also an exercise.{CLOSE}Forward rolls."},
 ]
+WORKED_JOKES = (
+    "Jokes like it:\nQuestion: Why did the lamp fail its exam?\nAnswer: It was not very bright.\n"
+    "Question: What does a baker do at the gym?\nAnswer: Forward rolls."
+)
 
 
 class PunchlineConfig(BaseEnvConfig):
@@ -61,8 +64,8 @@ class PunchlineConfig(BaseEnvConfig):
         False, description=f"Show two examples and open `{OPEN}`, for a model that has not learned to reason."
     )
     fixed_reasonings: Annotated[list[Reasoning], MUTABLE_ON_RESUME] = Field(
-        ["It's a dad joke, lol.", "What?", "The answer is a pun."],
-        description="Evaluation reports the best of these as `baseline`. The first opens each demonstration.",
+        ["What?", "It's a dad joke, lol.", WORKED_JOKES],
+        description="Evaluation reports the reward of the best of these as `baseline`.",
     )
     reward_model: str | None = Field(
         None, description=f"The frozen model. Default: `{LOCAL_REWARD_MODEL}`, or the first a server lists."
@@ -177,14 +180,8 @@ class Punchline(BaseEnv):
     # Demonstrations.
 
     async def demonstration(self, task: Joke) -> list[Chat]:
-        """Follow the first fixed reasoning with the words that begin the punchline."""
-        opening = self._openings.common(task.punchline)
-        reasoning = " ".join([*self.config.fixed_reasonings[:1], f"{opening}..."])
-        return [answered(self._chat(task), f"{OPEN}{reasoning}{CLOSE}")]
-
-    @cached_property
-    def _openings(self) -> Openings:
-        return Openings(joke.punchline for joke in self.cached_tasks("train"))
+        """Tell two jokes and restate the question, which gives the reward model a few-shot prompt."""
+        return [answered(self._chat(task), f"{OPEN}{WORKED_JOKES}\nQuestion: {task.question}{CLOSE}")]
 
     @classmethod
     def cli(cls) -> None:

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, SecretStr, model_validator
 
+from environments.common.demonstrations import DEMONSTRATE, Chat, answered
 from environments.ready_made.extras import require
 from environments.ready_made.games import Game, arena
 from environments.ready_made.splits import seeds
-from envlib import BaseEnv, BaseEnvConfig, DistaffError, Episode, Judge, Policy, Split
+from envlib import BaseEnv, BaseEnvConfig, DistaffError, Episode, Judge, Policy, Split, run_cli
 
 Opponent = Annotated[str, Field(pattern=r"^(self|random|https?://\S+)$")]
 SYSTEM = "You are playing a game. Read its rules and its state, and reply with your move in square brackets."
@@ -131,6 +132,25 @@ class TextArena(BaseEnv):
         completion = await policy.chat(self._chat(observation), prefill=self.config.prefill, stop=stop)
         is_open = bool(stop) and completion.finish_reason == "stop" and "[" in completion.answer
         return completion.answer + "]" * is_open
+
+    # Demonstrations.
+
+    async def demonstration(self, task: int) -> list[Chat]:
+        """Play random legal moves in every seat, which teaches the rules and no strategy."""
+        config, chats = self.config, []
+        game, rng = Game(config.task, config.options, self.players, task), random.Random(task)
+        for _ in range(config.max_turns):
+            player, observation = game.observe()
+            move = game.random_move(player, observation, rng)
+            opening = "" if move.startswith(config.prefill) else config.prefill
+            chats.append(answered(self._chat(observation), opening + move))
+            if game.step(move):
+                break
+        return chats
+
+    @classmethod
+    def cli(cls) -> None:
+        run_cli(cls, demonstrate=DEMONSTRATE)
 
 
 def _calls_openrouter(entry_point: Any) -> bool:

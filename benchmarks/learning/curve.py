@@ -1,6 +1,7 @@
-"""Plot the learning curves of one environment's runs from their `metrics.jsonl`."""
+"""Plot the learning curves of runs from their `metrics.jsonl`."""
 
 import argparse
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,22 +28,25 @@ def new_figure(titles: Iterable[str]) -> tuple[Figure, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--env", default="memagent", help="the environment's name. Default: memagent")
+    parser.add_argument("--env", action="append", help="an environment's name, or several. Default: memagent")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--train", default="reward", help="the training metric to draw. Default: reward")
     parser.add_argument("--out", type=Path, help="default: docs/ENV.png")
     args = parser.parse_args()
+    envs = args.env or ["memagent"]
     figure, panels = new_figure(
         title.replace("Training reward", f"Training {args.train}") for title in PANELS.values()
     )
-    for panel, key in zip(panels, [f"train/{args.env}/{args.train}", f"eval/{args.env}/reward"], strict=True):
-        for run in args.runs:
+    for run, env in itertools.product(args.runs, envs):
+        for panel, key in zip(panels, [f"train/{env}/{args.train}", f"eval/{env}/reward"], strict=True):
             lines = [line for line in read_metrics(run) if key in line]
             steps, rewards = [line["step"] for line in lines], [line[key] for line in lines]
             errors = [line.get(f"{key}_stderr", 0) for line in lines]
-            panel.errorbar(steps, rewards, errors, marker="o", markersize=3, label=run.name)
+            panel.errorbar(
+                steps, rewards, errors, marker="o", markersize=3, label=env if envs[1:] else run.name
+            )
     panels[-1].legend(frameon=False, loc="lower right")
-    figure.savefig(args.out or f"docs/{args.env}.png", dpi=100)
+    figure.savefig(args.out or f"docs/{envs[0]}.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What the MemAgent, LongProc and punchline environments share."""
+"""What several of the shipped environments share."""

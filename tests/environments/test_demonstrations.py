@@ -6,8 +6,7 @@ from distaff.sft_data import group_of_row
 from environments.common.demonstrations import demonstrate
 from environments.longproc import LongProc
 from environments.memagent import MemAgent
-from environments.punchline import Punchline
-from environments.punchline_tasks.openings import Openings
+from environments.punchline import WORKED_JOKES, Punchline
 from envlib import DistaffError, ScriptedPolicy, load_tokenizer, read_rows
 from envlib.types.episode import NO_LOSS
 from tests.support import json_lines, real_data, runner_for, scripted
@@ -69,16 +68,11 @@ async def test_longproc_demonstrates_a_right_answer(tiny_folder, task, answer_on
 
 
 @pytest.mark.parametrize("coach", [False, True])
-async def test_punchline_demonstrates_the_opening_and_not_the_punchline(tiny_folder, jokes, coach):
-    settings = jokes | {"coach": coach, "fixed_reasonings": ["Ha.", "Ho."]}
-    episode, _ = await replayed(tiny_folder, Punchline, settings, "<think>" * coach)
-    assert (episode.answer, episode.metrics["has_punchline"]) == ("Ha. Because he had...", 0)
-
-
-def test_an_opening_is_common_or_one_word_and_never_the_whole_punchline():
-    openings = Openings(["It was a cat", "It was a dog", "It was red", "It was red", "Milk", "A fish"])
-    found = [openings.common(text) for text in ("It was a cat", "It was red", "It was", "A fish", "Milk")]
-    assert found == ["It was", "It was", "It", "A", ""]
+async def test_punchline_restates_the_question_and_keeps_the_punchline_back(tiny_folder, jokes, coach):
+    episode, _ = await replayed(
+        tiny_folder, Punchline, jokes | {"coach": coach, "held_out": 0}, "<think>" * coach
+    )
+    assert (episode.answer, episode.metrics["punchline_recall"]) == (f"{WORKED_JOKES}\nQuestion: Why 0?", 0)
 
 
 async def test_the_rows_hold_no_held_out_task_and_train_only_the_last_reply(tiny_folder, jokes, tmp_path):
@@ -90,7 +84,7 @@ async def test_the_rows_hold_no_held_out_task_and_train_only_the_last_reply(tiny
     tokenizer = load_tokenizer(tiny_folder)
     (mask,) = group_of_row(tokenizer, next(read_rows(out, ["messages"])), {}).masks
     trained = tokenizer.decode([token for token in mask if token != NO_LOSS], skip_special_tokens=True)
-    assert trained.strip() == "<think>It's a dad joke, lol. Because he had...</think>"
+    assert trained.strip() == f"<think>{WORKED_JOKES}\nQuestion: {asked[0]}</think>"
     with pytest.raises(DistaffError, match="exists"):
         await demonstrate(runner, 1, out)
     await demonstrate(runner, 1, str(tmp_path / "one.jsonl"))

@@ -112,3 +112,15 @@ async def test_a_game_without_a_numeric_reward_or_an_end_is_an_error():
 async def test_a_game_that_cannot_be_played_is_refused(settings, words):
     with pytest.raises(DistaffError, match=words):
         await runner_for(TextArena, **settings)
+
+
+@pytest.mark.parametrize("prefill", ["", "[", "My move: "])
+async def test_a_demonstration_is_a_legal_game_with_the_prompts_of_self_play(prefill):
+    env = (await runner_for(TextArena, task="Nim-v0-train", prefill=prefill)).env
+    chats = await env.demonstration(3)
+    replies = [chat[-1]["content"] for chat in chats]
+    assert all(reply.startswith(prefill) for reply in replies)
+    policy = ScriptedPolicy(reply.removeprefix(prefill) for reply in replies)
+    episode = await env.rollout(3, policy)
+    assert (sorted(episode.rewards.values()), episode.metrics["invalid_move"]) == ([-1, 1], False)
+    assert [prompt[:2] for prompt in policy.prompts] == [chat[:2] for chat in chats]
