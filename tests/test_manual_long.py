@@ -87,7 +87,7 @@ def test_running_with_one_command_and_using_the_result(terminal):
     terminal.run(demo, *SHORT)
     terminal.run(mine, *SHORT)
     assert terminal.steps("demo") == terminal.steps("mine") == [0, 1]
-    [(export, infer, *evaluations)] = page("learning")
+    export, infer, *evaluations = page("learning")[-1]
     terminal.run(export)
     terminal.serve(infer)
     for words in evaluations:
@@ -144,6 +144,25 @@ def test_punchline(terminal):
     terminal.serve(infer, 9002)
     terminal.run(run, *SHORT, f"--set=env.data={real_data('jokes/jokes.csv')}")
     assert terminal.steps("punchline") == [0, 1]
+
+
+@pytest.mark.parametrize("block", range(5))
+def test_a_learning_recipe(terminal, block):
+    (terminal.folder / "examples").symlink_to(ROOT / "examples")
+    files = {"train.json": "hotpotqa/dev.json", "held_out.jsonl": "hotpotqa/dev_columnar.jsonl"}
+    for name, source in (files | {"jokes.csv": "jokes/jokes.csv"}).items():
+        (terminal.folder / name).symlink_to(real_data(source))
+    for words in page("learning")[block]:
+        if "demonstrate" in words:
+            terminal.run(words, "--tasks", 2)
+            continue
+        envs = ["env.0", "env.1"] if "examples/reasoning_gym.yaml" in words else ["env"]
+        settings = [f"{env}.eval_tasks=2" for env in envs]
+        if words[1] != "eval":  # after one step of SFT, a group's rewards are still equal
+            settings += [f"{env}.ensure_scores_are_not_same=false" for env in envs]
+            settings += ["trainer.steps=1", "trainer.groups_per_step=1", "trainer.warmup_steps=0"]
+        output = terminal.run(words, *(f"--set={setting}" for setting in settings))
+        assert ('/reward": ' if words[1] == "eval" else "The trained model is in") in output
 
 
 def test_will_it_fit(terminal):
