@@ -19,11 +19,12 @@ def main() -> None:
     loss, held_out = figure.subplots(1, 2)
     lines = [line for line in read_metrics(args.run) if "train/loss" in line]
     loss.plot([line["step"] for line in lines], [line["train/loss"] for line in lines])
-    loss.set(title="SFT loss", xlabel="step", yscale="log")
+    loss.set(title="SFT loss", xlabel="step")
     for label, _, spec in (bar.partition("=") for bar in args.bars):
         mean, error = mean_and_error(list(by_task(spec).values()))
         held_out.barh(label, mean, xerr=error, color="C0")
-    held_out.set(title="Held-out reward, ± one standard error")
+    held_out.set(title="Held-out reward", xlabel="mean ± one standard error")
+    held_out.locator_params("x", nbins=5)
     held_out.invert_yaxis()
     for panel in (loss, held_out):
         panel.spines[["top", "right"]].set_visible(False)
