@@ -134,9 +134,12 @@ class Punchline(BaseEnv):
         generated = self.tokenizer.decode(completion.token_ids, clean_up_tokenization_spaces=False)
         opened = self.tokenizer.decode(completion.prompt_ids[-16:]).rstrip().endswith(OPEN)
         episode = await self.grade(task, OPEN * opened + generated)
-        if policy.training or not self.config.fixed_reasonings:
+        if policy.training:
             return episode
-        return replace(episode, metrics=episode.metrics | {"baseline": await self._baseline.reward(task)})
+        metrics = {"punchline_recall": recall(episode.answer or "", task)}
+        if self.config.fixed_reasonings:
+            metrics["baseline"] = await self._baseline.reward(task)
+        return replace(episode, metrics=episode.metrics | metrics)
 
     def _chat(self, task: Joke) -> Chat:
         examples = EXAMPLE if self.config.coach else []
@@ -155,7 +158,6 @@ class Punchline(BaseEnv):
         metrics = {
             "reasoned": float(bool(reasoning)),
             "has_punchline": float(contains(reasoning, task.punchline)),
-            "punchline_recall": recall(reasoning, task),
         }
         return Episode(reward=reward, metrics=metrics, output=output, answer=reasoning)
 

@@ -72,7 +72,7 @@ async def test_punchline_restates_the_question_and_keeps_the_punchline_back(tiny
     episode, _ = await replayed(
         tiny_folder, Punchline, jokes | {"coach": coach, "held_out": 0}, "<think>" * coach
     )
-    assert (episode.answer, episode.metrics["punchline_recall"]) == (f"{WORKED_JOKES}\nQuestion: Why 0?", 0)
+    assert (episode.answer, episode.metrics["has_punchline"]) == (f"{WORKED_JOKES}\nQuestion: Why 0?", 0)
 
 
 async def test_the_rows_hold_no_held_out_task_and_train_only_the_last_reply(tiny_folder, jokes, tmp_path):

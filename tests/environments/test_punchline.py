@@ -238,11 +238,12 @@ async def test_evaluation_reports_the_baseline(settings, tiny_folder, training):
     texts = ["Someone saw its hands.", "What?", "its hands its hands"]
     settings |= {"held_out": 1, "fixed_reasonings": texts, "tokenizer_name": tiny_folder}
     env = (await runner_for(Punchline, **settings)).env
-    policy = ScriptedPolicy("<think>Hm.</think>", training=training, tokenizer=env.tokenizer)
+    policy = ScriptedPolicy("<think>Hands?</think>", training=training, tokenizer=env.tokenizer)
     episode = await env.rollout(env.jokes[0], policy)
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
     best = max(direct_reward(model, env.tokenizer, env.jokes[0], text) for text in texts)
     assert best > 0
+    assert episode.metrics.get("punchline_recall") == (None if training else 0.25)
     assert episode.metrics.get("baseline") == (None if training else pytest.approx(best, abs=1e-4))
 
 
