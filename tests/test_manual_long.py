@@ -158,6 +158,7 @@ def test_a_learning_recipe(terminal, block):
             continue
         envs = ["env.0", "env.1"] if "examples/reasoning_gym.yaml" in words else ["env"]
         settings = [f"{env}.eval_tasks=2" for env in envs]
+        settings += ["env.memory_tokens=8"] if "hotpotqa" in words[2] else []
         if words[1] != "eval":  # after one step of SFT, a group's rewards are still equal
             settings += [f"{env}.ensure_scores_are_not_same=false" for env in envs]
             settings += ["trainer.steps=1", "trainer.groups_per_step=1", "trainer.warmup_steps=0"]
