@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. Each sample is named for the format of its rollout store."""
+"""What earlier releases stored still opens. A sample is named for the format of its store or its groups."""
 
 import json
 import shutil
@@ -11,8 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from distaff.launcher.origin import read_origin
+from distaff.launcher.sft import DATA
+from environments.ready_made.curriculum import Curriculum
 from envlib import DistaffError, ScoredDataGroup
 from envlib.config.loading import load_config
+from envlib.storage.dumps import read_dump
+from envlib.storage.held_out import read_header
+from envlib.storage.history import History
 from envlib.storage.journal import open_journal
 from envlib.storage.run_dir import checkpoint_path, read_metrics
 from envlib.types.serialization import SerializedGroup
@@ -24,8 +30,8 @@ from trainer.distributed.world import World
 from trainer.workers import build_learner
 
 
-def unpack(number, folder, monkeypatch):
-    with tarfile.open(ROOT / f"tests/samples/store-{number}.tar.xz") as archive:
+def unpack(number, folder, monkeypatch, kind="store"):
+    with tarfile.open(ROOT / f"tests/samples/{kind}-{number}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
 
@@ -81,6 +87,26 @@ def test_a_run_of_the_first_release_goes_on_past_a_damaged_checkpoint(tmp_path, 
     torch.testing.assert_close(load_file(weights), before, atol=1e-3, rtol=0)
     assert [line["step"] for line in read_metrics(Path("full"))] == [0, 1, 2, 3]
     assert Ledger(Path("full/rollouts.db")).counts()[0]["trained"] == 6
+
+
+def test_groups_with_turn_rewards_players_and_parts_give_the_same_step(tmp_path, monkeypatch):
+    unpack(5, tmp_path, monkeypatch, "credit")
+    run, config = Path("rl"), load_config("rl/config.yaml", ["model=rl/start"])
+    groups = [SerializedGroup.read(body).group() for body in Ledger(run / "rollouts.db").lease(2)[1]]
+    assert sorted(group.format for group in groups) == [4, 5, 5, 5]
+    metrics = build_learner(config, World(torch.device("cpu")), checkpoint_path(run, 1)).step(groups, 1)
+    assert metrics["train/grad_norm"] == pytest.approx(read_metrics(run)[2]["train/grad_norm"], rel=1e-3)
+
+
+def test_supervised_rows_an_origin_held_out_episodes_and_a_curriculum_are_read(tmp_path, monkeypatch):
+    unpack(5, tmp_path, monkeypatch, "credit")
+    assert [len(group.tokens) for _, _, group in read_dump(Path("sft/sft.jsonl"))] == [1] * 6
+    assert (read_origin(Path("rl")).step, DATA in History.read(Path("sft")).parts) == (2, True)
+    header = read_header(Path("rl/held_out/step_000002/players.jsonl"))
+    assert (header.env, header.step, header.episodes) == ("players", 2, 2)
+    curriculum = Curriculum({"sums": range(3)}, 2, 0.5, Path("curriculum.state"))
+    curriculum.observe("sums", 1, 3, 0.0)  # with the saved reward of 1, this completes the level
+    assert curriculum.level("sums") == 2
 
 
 @pytest.mark.parametrize(
