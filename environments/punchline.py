@@ -163,7 +163,8 @@ class Punchline(BaseEnv):
 
     @cached_property
     def _baseline(self) -> FixedReasoning:
-        evaluated = self.cached_tasks("eval")[: self.config.eval_tasks]
+        tasks = self.cached_tasks("eval")  # a subclass's sequence may not support slices
+        evaluated = [tasks[index] for index in range(min(len(tasks), self.config.eval_tasks))]
         return FixedReasoning(self.judge, self.config.fixed_reasonings, evaluated)
 
     def _require_frozen_reward_model(self) -> None:

@@ -12,6 +12,9 @@ from envlib import PromptTooLong
 
 log = logging.getLogger("distaff")
 
+Rewards = dict[tuple[str, str], float]
+"""The rewards of one reasoning, by each joke's question and punchline."""
+
 
 class FixedReasoning:
     """Chooses the reasoning with the highest mean reward on `jokes`, when a reward is first asked for.
@@ -21,7 +24,7 @@ class FixedReasoning:
 
     def __init__(self, judge: Judge, reasonings: Sequence[str], jokes: Sequence[Joke]) -> None:
         self._judge, self._reasonings, self._jokes = judge, reasonings, jokes
-        self._choice: asyncio.Task[tuple[str, dict[Joke, float]]] | None = None
+        self._choice: asyncio.Task[tuple[str, Rewards]] | None = None
 
     async def reward(self, joke: Joke) -> float:
         """Return the reward of the best fixed reasoning on one joke."""
@@ -29,14 +32,15 @@ class FixedReasoning:
             self._choice = asyncio.create_task(self._choose(self._jokes or [joke]))
         # Every episode waits for the same choice, so one episode's timeout must not cancel it.
         best, rewards = await asyncio.shield(self._choice)
-        return rewards[joke] if joke in rewards else await self._judge.reward(joke, best)
+        key = joke.question, joke.punchline
+        return rewards[key] if key in rewards else await self._judge.reward(joke, best)
 
-    async def _choose(self, jokes: Sequence[Joke]) -> tuple[str, dict[Joke, float]]:
-        rewards: dict[str, dict[Joke, float]] = {text: {} for text in self._reasonings}
+    async def _choose(self, jokes: Sequence[Joke]) -> tuple[str, Rewards]:
+        rewards: dict[str, Rewards] = {text: {} for text in self._reasonings}
 
         async def score(text: str, joke: Joke) -> None:
             with suppress(PromptTooLong):  # this joke's own episode raises the error, and the others go on
-                rewards[text][joke] = await self._judge.reward(joke, text)
+                rewards[text][joke.question, joke.punchline] = await self._judge.reward(joke, text)
 
         await asyncio.gather(*(score(text, joke) for text in rewards for joke in jokes))
         means = {text: fmean(own.values() or [0]) for text, own in rewards.items()}

@@ -2,6 +2,8 @@ import asyncio
 import json
 import math
 import threading
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -223,7 +225,7 @@ async def test_the_baseline_is_the_fixed_reasoning_with_the_best_mean():
                 raise PromptTooLong("too long")
             return {"lucky": [0.9, 0, 0.1], "steady": [0.5, 0.6, 0.7]}[reasoning][joke.id]
 
-    first, second, other, long = (Joke(key, "Why?", "So.") for key in (0, 1, 2, "long"))
+    first, second, other, long = (Joke(key, f"Why {key}?", "So.") for key in (0, 1, 2, "long"))
     baseline = FixedReasoning(table := Table(), ["lucky", "steady"], [first, second, long])
     with pytest.raises(Unreachable):
         await baseline.reward(first)
@@ -231,6 +233,19 @@ async def test_the_baseline_is_the_fixed_reasoning_with_the_best_mean():
     assert table.calls == 6 + 6 + 1
     with pytest.raises(PromptTooLong):
         await baseline.reward(long)
+
+
+async def test_the_baseline_takes_tasks_that_cannot_be_sliced_or_hashed(settings, tiny_folder):
+    class Own(Punchline):
+        def tasks(self, split):
+            return deque(SimpleNamespace(question=j.question, punchline=j.punchline) for j in self.jokes)
+
+    baselines = []
+    for cls in (Punchline, Own):
+        env = (await runner_for(cls, **settings | {"held_out": 1, "tokenizer_name": tiny_folder})).env
+        policy = ScriptedPolicy("<think>Hands?</think>", training=False, tokenizer=env.tokenizer)
+        baselines.append((await env.rollout(env.cached_tasks("eval")[0], policy)).metrics["baseline"])
+    assert baselines[1] == pytest.approx(baselines[0], abs=1e-4)
 
 
 @pytest.mark.parametrize("training", [False, True])
