@@ -145,8 +145,10 @@ class TextArena(BaseEnv):
             opening = "" if move.startswith(config.prefill) else config.prefill
             chats.append(answered(self._chat(observation), opening + move))
             if game.step(move):
-                break
-        return chats
+                return chats
+        raise DistaffError(
+            f"the game of seed {task} did not end in {config.max_turns} random moves. Raise env.max_turns"
+        )
 
     @classmethod
     def cli(cls) -> None:

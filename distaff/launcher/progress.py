@@ -57,7 +57,7 @@ class Progress:
             tasks = last.get(f"eval/{name}/tasks")
             scope = f" on {tasks:.0f} held-out tasks" if tasks else ""
             stderr = math.hypot(*(line.get(f"eval/{name}/reward_stderr", 0) for line in (first, last)))
-            noise = f" (the change has a standard error of {stderr:.2f})" if stderr else ""
+            noise = f" (the change has an unpaired standard error of {stderr:.2f})" if stderr else ""
             self.log(f"{name}, reward{scope}: before {before:.2f}, after {after:.2f}{noise}")
         self.log(f"The run is in {self._run_dir}. It took {self._elapsed()}.")
         if checkpoints := list_checkpoints(self._run_dir):

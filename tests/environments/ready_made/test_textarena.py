@@ -124,3 +124,9 @@ async def test_a_demonstration_is_a_legal_game_with_the_prompts_of_self_play(pre
     episode = await env.rollout(3, policy)
     assert (sorted(episode.rewards.values()), episode.metrics["invalid_move"]) == ([-1, 1], False)
     assert [prompt[:2] for prompt in policy.prompts] == [chat[:2] for chat in chats]
+
+
+async def test_a_demonstration_that_does_not_end_is_refused():
+    env = (await runner_for(TextArena, task="TicTacToe-v0", max_turns=2)).env
+    with pytest.raises(DistaffError, match=r"seed 3 did not end in 2 random moves\. Raise env\.max_turns"):
+        await env.demonstration(3)
