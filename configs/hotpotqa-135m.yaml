@@ -5,16 +5,18 @@ env:
   type: memagent
   data: hotpot_train.json
   eval_data: hotpot_dev_distractor_v1.json
+  eval_tasks: 200
   paragraphs: 4
   short_prompts: true
-  memory_tokens: 192
+  memory_tokens: 256
   answer_tokens: 16
   answer_prefill: 'The answer is \boxed{'
 
 trainer:
-  steps: 82
+  loss: trainer.algorithms.losses:sft_first_token
+  steps: 139
   groups_per_step: 12
-  learning_rate: 1.5e-4
+  learning_rate: 1.0e-4
   warmup_steps: 4
   lr_decay: linear
   keep_checkpoints: 1

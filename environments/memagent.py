@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 from environments.common.demonstrations import DEMONSTRATE, Chat, answered
 from environments.memagent_tasks.build import BUILD
@@ -12,7 +13,8 @@ from environments.memagent_tasks.config import MemAgentConfig
 from environments.memagent_tasks.grading import grade, last_boxed
 from environments.memagent_tasks.haystacks import Haystack, Haystacks
 from environments.memagent_tasks.needles import Needles, grade_needles
-from environments.memagent_tasks.prompts import DOCUMENTS, NEEDLES, Prompts
+from environments.memagent_tasks.note_taking import note_taking
+from environments.memagent_tasks.prompts import DOCUMENTS, NEEDLES, SHORT, Prompts
 from environments.memagent_tasks.questions import Question, read_questions, remove_held_out
 from environments.memagent_tasks.ruler import RULER
 from envlib import (
@@ -81,7 +83,8 @@ class MemAgent(BaseEnv):
         """Fail at start-up if even a short question overflows the context, as every task then would."""
         train, held_out = self.cached_tasks("train"), self.cached_tasks("eval")
         if tasks := train or held_out:
-            self.document_budget(tasks[0] if self.config.needles else replace(tasks[0], text=""))
+            short = tasks[0] if self.config.needles else replace(tasks[0], text="")
+            self.document_budget(replace(short, document=("",)) if self.config.paragraphs else short)
 
     # Rollout.
 
@@ -104,9 +107,13 @@ class MemAgent(BaseEnv):
         return replace(episode, metrics=episode.metrics | {"cut": float(len(used) < len(chunks))})
 
     async def _chunks(self, task: Question) -> tuple[str, ...]:
+        return self._given_chunks(task) or await self.chunker.chunks(task.document, self.config.chunk_tokens)
+
+    def _given_chunks(self, task: Question) -> tuple[str, ...]:
+        """Return the chunks of a document that is not split by tokens, and otherwise none."""
         if self.config.paragraphs and isinstance(task.document, Haystack):
             return tuple(task.document.paragraphs())
-        return await self.chunker.chunks(task.document, self.config.chunk_tokens)
+        return task.document if isinstance(task.document, tuple) else ()
 
     async def remember(self, task: Question, chunks: Sequence[str], policy: Policy) -> str:
         """Have the policy rewrite its memory after each chunk, and return the final memory."""
@@ -133,8 +140,8 @@ class MemAgent(BaseEnv):
             turn_tokens = self._prompt_tokens(turn_prompt) + 2 * memory  # the memory is read, then written
             final_tokens = self._prompt_tokens(final_prompt, config.prefill) + memory + answer
             chunk_tokens = config.chunk_tokens
-            if isinstance(task.document, tuple):
-                chunk_tokens = len(encode(self.tokenizer, max(task.document, key=len), literal=True))
+            if chunks := self._given_chunks(task):
+                chunk_tokens = len(encode(self.tokenizer, max(chunks, key=len), literal=True))
         if (needed := max(turn_tokens + chunk_tokens, final_tokens)) > context:
             raise PromptTooLong(
                 f"a turn needs up to {needed:,} tokens for the question, a chunk, the memory and the "
@@ -145,7 +152,7 @@ class MemAgent(BaseEnv):
 
     @property
     def prompts(self) -> Prompts:
-        return NEEDLES if self.config.needles or self.config.short_prompts else DOCUMENTS
+        return NEEDLES if self.config.needles else SHORT if self.config.short_prompts else DOCUMENTS
 
     @cached_property
     def chunker(self) -> Chunker:
@@ -178,23 +185,19 @@ class MemAgent(BaseEnv):
     # Demonstrations.
 
     async def demonstration(self, task: Question) -> list[Chat]:
-        """Add each supporting fact to the memory, and keep it with an empty reply at any other paragraph."""
+        """Note the supporting facts, and then answer from the notes."""
         config, document = self.config, task.document
         if not isinstance(document, Haystack) or config.whole_context or config.blank_memory:
             raise DistaffError(
                 "demonstrations need raw HotpotQA and env.paragraphs, without env.whole_context or "
                 "env.blank_memory"
             )
-        notes, replies = [], []
-        for index in document.indices()[: config.max_chunks]:
-            if index in document.facts:
-                notes.append(document.facts[index])
-            replies.append("\n".join(notes) if index in document.facts else "")
-        policy = ScriptedPolicy(replies)
-        memory = await self.remember(task, document.paragraphs()[: config.max_chunks], policy)
+        turns = list(islice(note_taking(document), config.max_chunks))
+        policy = ScriptedPolicy(turn.played for turn in turns)
+        memory = await self.remember(task, [turn.paragraph for turn in turns], policy)
         opening = config.prefill + "\\boxed{" * ("\\boxed{" not in config.prefill)
         answer = answered(self.prompts.for_answer(task.text, memory), f"{opening}{task.answers[0]}}}")
-        return [*map(answered, policy.prompts, replies), answer]
+        return [*map(answered, policy.prompts, (turn.right for turn in turns)), answer]
 
     @classmethod
     def cli(cls) -> None:

@@ -21,7 +21,9 @@ class MemAgentConfig(BaseEnvConfig):
         "supporting ones are drawn at random. Each paragraph is then a chunk.",
     )
     short_prompts: bool = Field(
-        False, description="Use the needle tasks' short prompts, which do not ask for a box, on `data` too."
+        False,
+        description="Use short prompts for a small model, with the question after the chunk. They do not "
+        "ask for a box.",
     )
     max_chunks: int = Field(
         64, ge=1, description="Most chunks read in training. The metric `cut` is the share truncated."

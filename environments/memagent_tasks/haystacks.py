@@ -60,8 +60,7 @@ class Haystacks:
     def __init__(self, source: str, count: int | None, seed: int, supporting_only: bool = False) -> None:
         self._source, self._seed = source, seed
         self._pool: list[Spooled] = []
-        self._rows: list[tuple[str, str | int, str, tuple[str, ...], list[int]]] = []
-        self._facts: list[dict[int, str]] = []
+        self._rows: list[tuple[str, str | int, str, tuple[str, ...], dict[int, str], list[int]]] = []
         spool, pool_indices = Spool(), dict[bytes, int]()
         columns = (*COLUMNS, "supporting_facts") if supporting_only else COLUMNS
         for index, row in enumerate(read_rows(source, columns)):
@@ -74,10 +73,10 @@ class Haystacks:
                 if len(pool_indices) > len(self._pool):
                     self._pool.append(spool.put(paragraph))
             if count is None or index < count:
-                facts = supporting_facts(row) if supporting_only else {}
-                self._facts.append({relevant[place]: fact for place, fact in facts.items()})
-                distinct = list(dict.fromkeys(self._facts[-1] or relevant))
-                self._rows.append((row.where, row.id(index, *ID_FIELDS), *question_of(row), distinct))
+                by_place = supporting_facts(row) if supporting_only else {}
+                facts = {relevant[place]: fact for place, fact in by_place.items()}
+                distinct = list(dict.fromkeys(facts or relevant))
+                self._rows.append((row.where, row.id(index, *ID_FIELDS), *question_of(row), facts, distinct))
 
     def of_length(self, length: int) -> list[Question]:
         """Return the questions with documents of `length` paragraphs. Raises if that length is impossible."""
@@ -93,7 +92,7 @@ class Haystacks:
                 f"documents. Ask for {len(longest)} or more"
             )
         questions = []
-        for index, (_, task_id, text, answers, relevant) in enumerate(self._rows):
-            document = Haystack(self._pool, relevant, length, f"{self._seed}/{index}", self._facts[index])
+        for index, (_, task_id, text, answers, facts, relevant) in enumerate(self._rows):
+            document = Haystack(self._pool, relevant, length, f"{self._seed}/{index}", facts)
             questions.append(Question(task_id, text, answers, document, length))
         return questions

@@ -1,6 +1,6 @@
 """MemAgent's prompt templates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,14 @@ class Prompts:
     chunk: str
     memory: str
     no_memory: str
+    between: str = "\n"
+    """Separates the chunk and the memory. It takes the question."""
 
     def for_turn(self, question: str, chunk: str, memory: str, memory_first: bool) -> str:
         """With the chunk first, a group's episodes share the whole prompt prefix up to their memories."""
         parts = [self.chunk.format(chunk), self.memory.format(memory)]
-        return self.turn.format(question, "\n".join(parts[::-1] if memory_first else parts))
+        between = self.between.format(question)
+        return self.turn.format(question, between.join(parts[::-1] if memory_first else parts))
 
     def for_answer(self, question: str, memory: str) -> str:
         return self.final.format(question, self.memory.format(memory))
@@ -49,4 +52,12 @@ NEEDLES = Prompts(
     chunk="Text: {}",
     memory="Notes: {}",
     no_memory="none",
+)
+
+# A small model learns much sooner whether a text bears on a question if the question comes after the text.
+SHORT = replace(
+    NEEDLES,
+    turn="Rewrite the notes to help answer the question.\n{1}",
+    between="\nQuestion: {}\n",
+    final="Answer the question.\n{1}\nQuestion: {0}",
 )

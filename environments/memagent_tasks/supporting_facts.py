@@ -26,8 +26,8 @@ def supporting_facts(row: Record) -> dict[int, str]:
     paragraphs, wanted = titled_sentences(row), {title for title, _ in pairs}
     if missing := sorted(wanted - {title for title, _ in paragraphs}):
         raise row.error(
-            f"the supporting paragraph {missing[0]!r:.60} is not in the context. Use HotpotQA's training set "
-            "or its distractor setting"
+            f"the supporting paragraph {missing[0]!r:.60} is not in the context. Check the title's "
+            "spelling, and use HotpotQA's training set or its distractor setting"
         )
     facts = {}
     for index, (title, sentences) in enumerate(paragraphs):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -6,8 +7,10 @@ from distaff.sft_data import group_of_row
 from environments.common.demonstrations import demonstrate
 from environments.longproc import LongProc
 from environments.memagent import MemAgent
+from environments.memagent_tasks import note_taking
+from environments.memagent_tasks.prompts import SHORT
 from environments.punchline import WORKED_JOKES, Punchline
-from envlib import DistaffError, ScriptedPolicy, load_tokenizer, read_rows
+from envlib import DistaffError, PromptTooLong, ScriptedPolicy, load_tokenizer, read_rows
 from envlib.types.episode import NO_LOSS
 from tests.support import json_lines, real_data, runner_for, scripted
 
@@ -51,12 +54,51 @@ async def replayed(folder, cls, settings, prefill):
 
 
 @pytest.mark.parametrize(("short", "prefill"), [(False, ""), (True, "It is \\boxed{"), (True, "It is ")])
-async def test_memagent_notes_the_supporting_facts_and_nothing_else(tiny_folder, hotpot, short, prefill):
+async def test_memagent_notes_the_supporting_facts_and_nothing_else(
+    tiny_folder, hotpot, monkeypatch, short, prefill
+):
+    monkeypatch.setattr(note_taking, "WRONG_NOTES", 0)
     settings = hotpot() | {"short_prompts": short, "answer_prefill": prefill, "held_out": 0}
     episode, (*turns, _) = await replayed(tiny_folder, MemAgent, settings, prefill)
     first, both = filter(None, turns)
     assert (episode.reward, len(turns), both.startswith(f"{first}\n")) == (1, 5, True)
     assert sorted(both.split("\n")) == ["A0: A two.", "C0: C one. C two."]
+
+
+async def test_a_wrong_note_enters_the_memory_but_is_never_the_trained_reply(hotpot):
+    settings = {"short_prompts": True, "paragraphs": 40, "held_out": 0}
+    env, mistakes = (await runner_for(MemAgent, **hotpot() | settings)).env, 0
+    for number, task in enumerate(env.training):
+        chats = await env.demonstration(task)
+        memories = [re.search("(?s)Notes: (.*?)(\nQuestion|$)", chat[0]["content"])[1] for chat in chats]
+        for index, paragraph in enumerate(task.document.paragraphs()):
+            title, reply = paragraph.partition("\n")[0], chats[index][1]["content"]
+            before, after = memories[index : index + 2]
+            if title in (f"A{number}", f"C{number}"):
+                assert reply == after != before
+            else:
+                assert reply == ""
+                assert after in (before, f"{before}\n{title}: {title[0]} one.".removeprefix("none\n"))
+                mistakes += after != before
+    assert mistakes / (10 * 38) == pytest.approx(0.25, abs=0.07)
+
+
+@pytest.mark.parametrize("memory_first", [False, True])
+def test_a_short_prompt_has_the_question_between_the_chunk_and_the_memory(memory_first):
+    lines = SHORT.for_turn("{1}?", "{0}", "{}", memory_first).split("\n")[1:]
+    assert lines == ["Text: {0}", "Question: {1}?", "Notes: {}"][:: -1 if memory_first else 1]
+
+
+async def test_a_paragraph_needs_as_much_of_the_context_as_it_takes(tiny_folder, hotpot):
+    rows = [hotpot_row(0), hotpot_row(1)]
+    rows[0]["context"][0][1].append("long " * 3000)
+    with scripted(tiny_folder, lambda prompt: "") as (url, _):
+        settings = {"paragraphs": 2, "held_out": 0, "short_prompts": True, "memory_tokens": 8}
+        env = (await runner_for(MemAgent, url, **hotpot(rows) | settings)).env
+        await env.preflight()
+        assert env.document_budget(env.training[1]) > 0
+        with pytest.raises(PromptTooLong):
+            env.document_budget(env.training[0])
 
 
 @pytest.mark.parametrize("task", ["path_traversal", "countdown"])

@@ -10,7 +10,7 @@ import torch
 
 from envlib import ScoredDataGroup
 from envlib.config import Aggregation, Algorithm, Estimator, TrainerConfig
-from trainer.algorithms.losses import LossInputs, kl, ppo
+from trainer.algorithms.losses import LossInputs, kl, ppo, sft_first_token
 from trainer.batching.samples import training_samples
 from trainer.distributed.world import World
 from trainer.objective import MetricAccumulator, micro_batch_loss
@@ -118,6 +118,13 @@ def test_over_a_whole_vocabulary_an_estimator_has_the_gradient_of_a_kl_divergenc
     torch.testing.assert_close(logits.grad, expected)
     if estimator != "k2":  # its value is biased
         torch.testing.assert_close(expectation, divergence)
+
+
+def test_sft_first_token_weights_the_first_token_of_every_sample():
+    logprobs, zeros = -torch.arange(1.0, 8).requires_grad_(), torch.zeros(7)
+    sample_index = torch.tensor([0, 0, 0, 1, 2, 4, 4])
+    losses = sft_first_token(LossInputs(logprobs, zeros, zeros, zeros + 1, sample_index, 0, 0))
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == [-10, -1, -1, -10, -10, -10, -1]
 
 
 def ppo_of(ratios, advantages, clip):

@@ -16,6 +16,7 @@ DUAL_CLIP = 3.0
 """With a negative advantage, a token's loss stops growing once its ratio exceeds this."""
 IMPORTANCE_CAP = 2.0
 """The upper bound of the importance weight that corrects for off-policy rollouts."""
+FIRST_TOKEN_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,12 @@ def cispo(inputs: LossInputs) -> LossOutputs:
 def sft(inputs: LossInputs) -> LossOutputs:
     """The cross-entropy of supervised fine-tuning."""
     return LossOutputs(-inputs.logprobs, torch.zeros_like(inputs.logprobs, dtype=torch.bool))
+
+
+def sft_first_token(inputs: LossInputs) -> Tensor:
+    """Cross-entropy with more weight on each sample's first token, for replies that open with a choice."""
+    is_first = inputs.sample_index.diff(prepend=inputs.sample_index[:1] - 1).bool()
+    return -inputs.logprobs * torch.where(is_first, FIRST_TOKEN_WEIGHT, 1.0)
 
 
 def policy_loss(
