@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
@@ -15,7 +16,7 @@ def main() -> None:
     parser.add_argument("paragraphs", type=int, metavar="N", help="its env.paragraphs")
     args = parser.parse_args()
     questions = Haystacks(args.data, None, seed=0, supporting_only=True).of_length(args.paragraphs)
-    noted: dict[str, list[bool]] = {"supporting": [], "other": []}
+    noted: dict[str, list[bool]] = defaultdict(list)
     with args.evaluation.open(encoding="utf-8") as file:
         for entry in map(json.loads, file):
             document = questions[entry["place"]].document
@@ -25,11 +26,8 @@ def main() -> None:
             for index in document.indices():
                 title = document.pool[index].read().partition("\n")[0]
                 noted["supporting" if index in document.facts else "other"].append(f"\n{title}:" in memory)
-    print(
-        ", ".join(
-            f"{kind} {fmean(values):.1%} of {len(values):,}" for kind, values in noted.items() if values
-        )
-    )
+    for kind, values in noted.items():
+        print(f"{kind}: {fmean(values):.1%} of {len(values):,}")
 
 
 if __name__ == "__main__":

@@ -120,11 +120,15 @@ def test_over_a_whole_vocabulary_an_estimator_has_the_gradient_of_a_kl_divergenc
         torch.testing.assert_close(expectation, divergence)
 
 
-def test_sft_first_token_weights_the_first_token_of_every_sample():
+@pytest.mark.parametrize(("advantage", "importance"), [(1, 1), (-2, 0.25), (0, 1)])
+def test_sft_first_token_weights_the_first_token_of_every_sample(advantage, importance):
     logprobs, zeros = -torch.arange(1.0, 8).requires_grad_(), torch.zeros(7)
     sample_index = torch.tensor([0, 0, 0, 1, 2, 4, 4])
-    losses = sft_first_token(LossInputs(logprobs, zeros, zeros, zeros + 1, sample_index, 0, 0))
-    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == [-10, -1, -1, -10, -10, -10, -1]
+    inputs = LossInputs(
+        logprobs, zeros, zeros, zeros + advantage, sample_index, 0, 0, None, zeros + importance
+    )
+    (gradient,) = torch.autograd.grad(sft_first_token(inputs).sum(), logprobs)
+    assert gradient.tolist() == [-advantage * importance * weight for weight in (10, 1, 1, 10, 10, 10, 1)]
 
 
 def ppo_of(ratios, advantages, clip):

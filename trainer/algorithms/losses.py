@@ -17,6 +17,7 @@ DUAL_CLIP = 3.0
 IMPORTANCE_CAP = 2.0
 """The upper bound of the importance weight that corrects for off-policy rollouts."""
 FIRST_TOKEN_WEIGHT = 10.0
+"""The weight of a sample's first token in `sft_first_token`, where each other token has 1."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,13 @@ def sft(inputs: LossInputs) -> LossOutputs:
 
 
 def sft_first_token(inputs: LossInputs) -> Tensor:
-    """Cross-entropy with more weight on each sample's first token, for replies that open with a choice."""
+    """Cross-entropy with more weight on each sample's first token, for replies that open with a choice.
+
+    Advantages and importance weights are 1 in SFT. With them, RL on the same config follows the reward.
+    """
     is_first = inputs.sample_index.diff(prepend=inputs.sample_index[:1] - 1).bool()
-    return -inputs.logprobs * torch.where(is_first, FIRST_TOKEN_WEIGHT, 1.0)
+    emphasis = torch.where(is_first, FIRST_TOKEN_WEIGHT, 1.0)
+    return -inputs.logprobs * emphasis * inputs.advantages * _weights(inputs)
 
 
 def policy_loss(
