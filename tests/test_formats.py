@@ -21,7 +21,7 @@ from envlib.storage.held_out import read_header
 from envlib.storage.history import History
 from envlib.storage.journal import open_journal
 from envlib.storage.run_dir import checkpoint_path, read_metrics
-from envlib.types.serialization import SerializedGroup
+from envlib.types.serialization import SerializedGroup, read_metadata
 from server.rollouts import store
 from server.rollouts.ledger import Ledger
 from tests.support import DISTAFF, ROOT, TOY, finished
@@ -65,6 +65,13 @@ def test_the_first_checkpoint_and_the_stored_batch_give_the_second(sample, name,
     assert metrics["train/grad_norm"] == pytest.approx(read_metrics(run)[2]["train/grad_norm"], rel=1e-3)
     expected = build_learner(config, World(torch.device("cpu")), second).model.state_dict()
     torch.testing.assert_close(learner.model.state_dict(), expected, atol=1e-3, rtol=0)
+
+
+def test_a_stored_groups_metadata_alone_equals_that_of_the_whole_group(sample):
+    bodies = Ledger(Path("full/rollouts.db")).lease(2)[1]
+    expected = [SerializedGroup.read(body).metadata for body in bodies]
+    assert list(map(read_metadata, bodies)) == expected
+    assert [len(metadata.messages) for metadata in expected] == [4, 4]
 
 
 def test_dumps_and_predictions_are_read_whole(sample):

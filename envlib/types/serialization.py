@@ -63,24 +63,7 @@ class SerializedGroup:
         if isinstance(body, str):
             return cls.of(ScoredDataGroup.model_validate_json(body))
         tensors = _load(body)
-        if not {"tokens", "masks"} <= tensors.keys():
-            raise ValueError("a group needs tokens and masks")
-        present = [name for name in _RAGGED if name in tensors]
-        known = {"head", *(name + part for name in present for part in ("", ".lengths", ".shared", ".like"))}
-        if unknown := tensors.keys() - known:
-            raise ValueError(f"the tensor {min(unknown)!r:.60} belongs to no per-token field of the group")
-        max_mib = MAX_MIB if max_mib is None else max_mib
-        if sum(ragged.full_size(name, tensors) for name in present) > max_mib << 20:
-            raise ValueError(f"the group expands to over {max_mib} MiB. Send less, or raise api.max_body_mib")
-        metadata = ScoredDataGroup.model_validate_json(tensors["head"].tobytes())
-        if misplaced := [name for name in PER_TOKEN if getattr(metadata, name)]:
-            raise ValueError(f"{misplaced[0]} must be a tensor, and not a part of head")
-        if "messages" in tensors:
-            chats = (row.tobytes() for row in ragged.unflatten("messages", tensors, np.uint8, None))
-            try:
-                metadata.messages = [pydantic_core.from_json(chat, allow_inf_nan=False) for chat in chats]
-            except ValueError as error:
-                raise ValueError(f"each entry of messages must be JSON: {error}") from None
+        metadata = _metadata(tensors, max_mib)
         names = [name for name in PER_TOKEN if name in tensors]
         arrays = {key: ragged.unflatten(key, tensors, PER_TOKEN[key], _FILLERS.get(key)) for key in names}
         return cls(metadata, arrays)
@@ -139,6 +122,34 @@ class SerializedGroup:
 
 
 AnyGroup = ScoredDataGroup | SerializedGroup
+
+
+def read_metadata(body: bytes | str) -> ScoredDataGroup:
+    """Return `SerializedGroup.read(body).metadata`, without rebuilding or checking the per-token fields."""
+    return SerializedGroup.read(body).metadata if isinstance(body, str) else _metadata(_load(body), None)
+
+
+def _metadata(tensors: ragged.Tensors, max_mib: int | None) -> ScoredDataGroup:
+    """Check a group's set of tensors and its size, and return the group without its per-token fields."""
+    if not {"tokens", "masks"} <= tensors.keys():
+        raise ValueError("a group needs tokens and masks")
+    present = [name for name in _RAGGED if name in tensors]
+    known = {"head", *(name + part for name in present for part in ("", ".lengths", ".shared", ".like"))}
+    if unknown := tensors.keys() - known:
+        raise ValueError(f"the tensor {min(unknown)!r:.60} belongs to no per-token field of the group")
+    max_mib = MAX_MIB if max_mib is None else max_mib
+    if sum(ragged.full_size(name, tensors) for name in present) > max_mib << 20:
+        raise ValueError(f"the group expands to over {max_mib} MiB. Send less, or raise api.max_body_mib")
+    metadata = ScoredDataGroup.model_validate_json(tensors["head"].tobytes())
+    if misplaced := [name for name in PER_TOKEN if getattr(metadata, name)]:
+        raise ValueError(f"{misplaced[0]} must be a tensor, and not a part of head")
+    if "messages" in tensors:
+        chats = (row.tobytes() for row in ragged.unflatten("messages", tensors, np.uint8, None))
+        try:
+            metadata.messages = [pydantic_core.from_json(chat, allow_inf_nan=False) for chat in chats]
+        except ValueError as error:
+            raise ValueError(f"each entry of messages must be JSON: {error}") from None
+    return metadata
 
 
 def as_serialized(group: AnyGroup) -> SerializedGroup:

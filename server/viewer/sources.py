@@ -11,7 +11,7 @@ from envlib.storage.dumps import dump_model, read_dump
 from envlib.storage.run_dir import METRICS, SFT_SAMPLES, STORE, MetricsFollower, read_metrics
 from envlib.types.group import ScoredDataGroup
 from envlib.types.protocol import Outcome
-from envlib.types.serialization import SerializedGroup
+from envlib.types.serialization import SerializedGroup, read_metadata
 from server.rollouts.ledger_reader import LedgerReader
 from server.rollouts.store import open_read_only
 
@@ -79,7 +79,7 @@ class RunSource:
 
 def _metadata(ledger: LedgerReader, task: sqlite3.Row) -> ScoredDataGroup:
     if (body := ledger.group_body(task["id"])) is not None:
-        return SerializedGroup.read(body).metadata
+        return read_metadata(body)
     outcome = Outcome.model_validate_json(task["outcome"])  # the group was invalid, or has been pruned
     return ScoredDataGroup(env=task["env"], key=task["key"], scores=outcome.rewards, errors=outcome.errors)
 
